@@ -1,0 +1,35 @@
+"""Measure a PyTorch model, then cut it to fit.
+
+The names in `__all__` are public. Every submodule is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchtailor.errors import TailorError
+    from torchtailor.loading import load
+    from torchtailor.ops.custom import register_op
+    from torchtailor.profiling.estimate import estimate
+    from torchtailor.report.profile import Profile
+
+__all__ = ["Profile", "TailorError", "estimate", "load", "register_op"]
+
+# Imported on first use, so that `--help` and reading a saved file do not wait for torch.
+_HOMES = {
+    "Profile": "report.profile",
+    "TailorError": "errors",
+    "estimate": "profiling.estimate",
+    "load": "loading",
+    "register_op": "ops.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

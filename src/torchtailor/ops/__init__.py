@@ -1,0 +1,1 @@
+"""What each op computes and allocates, and how dimensions flow through it."""

@@ -1,0 +1,1 @@
+"""MACs and other FLOPs, a file per family of ops."""

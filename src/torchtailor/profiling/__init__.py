@@ -1,0 +1,1 @@
+"""The verbs that turn a step into a `Profile`."""

@@ -1,0 +1,1 @@
+"""Costs and plans as frozen data, and their JSON. No torch."""

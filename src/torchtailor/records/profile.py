@@ -1,0 +1,105 @@
+"""What one step of a model costs."""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+Shape = tuple[int, ...]
+Phase = Literal["forward", "backward", "optimizer"]
+Amount = TypeVar("Amount", int, float)
+
+
+@dataclass(frozen=True, slots=True)
+class Phases(Generic[Amount]):
+    """A count or a time, for each phase of a step."""
+
+    forward: Amount
+    backward: Amount
+    optimizer: Amount
+
+    @property
+    def total(self) -> Amount:
+        return self.forward + self.backward + self.optimizer
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Bytes. The seven kinds from `parameters` to `temporary` are alive at the peak, and add up to it."""
+
+    peak: int
+    parameters: int
+    buffers: int
+    inputs: int
+    gradients: int
+    optimizer: int
+    activations: int
+    temporary: int
+    saved: int
+    """Distinct storages that autograd keeps for backward: inputs included, parameters and buffers not."""
+    reserved: int | None = None
+    """What a GPU's caching allocator would hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCost:
+    """One module, with all that it calls."""
+
+    kind: str
+    """The name of its class."""
+    params: int
+    calls: int
+    macs: Phases[int]
+    flops: Phases[int]
+    seconds: Phases[float] | None
+    saved: int
+    """A storage that several modules save belongs to the first."""
+    output_shapes: tuple[Shape, ...]
+    """Of the tensors that its first call returned."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpCost:
+    """One call of one op."""
+
+    name: str
+    module: str
+    phase: Phase
+    input_shapes: tuple[Shape, ...]
+    output_shapes: tuple[Shape, ...]
+    dtype: str
+    macs: int
+    flops: int
+    seconds: float | None
+    live: int
+    """All the bytes alive during the op, at their highest."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepSummary:
+    """Which step was profiled, in words."""
+
+    model: str
+    inputs: tuple[str, ...]
+    """Each like `input_ids=8x1024:int64`."""
+    train: bool
+    optimizer: str | None
+    accumulate: int
+    autocast: str | None
+    device: str
+
+
+@dataclass(frozen=True, repr=False)
+class ProfileRecord:
+    """The data of a `Profile`."""
+
+    step: StepSummary
+    params: int
+    trainable_params: int
+    macs: Phases[int]
+    flops: Phases[int]
+    seconds: Phases[float] | None
+    memory: Memory
+    modules: dict[str, ModuleCost]
+    """By `named_modules()` name and in that order; the model itself is `""`."""
+    ops: tuple[OpCost, ...]
+    uncounted: tuple[str, ...]
+    assumptions: tuple[str, ...]

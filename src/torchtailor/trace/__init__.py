@@ -1,0 +1,1 @@
+"""Running a step while watching every op, with or without its data."""
