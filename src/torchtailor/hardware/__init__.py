@@ -1,0 +1,1 @@
+"""Devices, their speeds, and the caching allocator."""
