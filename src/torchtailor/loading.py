@@ -1,0 +1,26 @@
+"""Read back any saved result."""
+
+import pkgutil
+from typing import Any
+
+from torchtailor.errors import InputError
+from torchtailor.records.files import StrPath, read_json
+
+# Each class has a `FORMAT`. It is imported on demand: a plan needs torch, and a profile does not.
+_CLASSES = {
+    "profile": "torchtailor.report.profile:Profile",
+}
+
+
+def load(path: StrPath) -> Any:
+    """Read the `Profile` or `Plan` that `save` wrote. No code from the file is run."""
+    document = read_json(path)
+    kind = document.get("kind")
+    if not isinstance(kind, str) or kind not in _CLASSES:
+        found = f"its kind is {kind!r}" if isinstance(kind, str) else 'it has no "kind"'
+        raise InputError(
+            f"{path} is not a torchtailor {' or '.join(_CLASSES)}: {found}. "
+            "Give a file that `save` or `--json` wrote."
+        )
+    cls = pkgutil.resolve_name(_CLASSES[kind])
+    return cls.FORMAT.parse(cls, document, path)

@@ -1,0 +1,166 @@
+"""Versioned JSON files, written atomically and read with care."""
+
+import dataclasses
+import json
+import os
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchtailor.errors import InputError
+from torchtailor.records.codec import Mismatch, Record, decode, fields_of
+
+StrPath = str | os.PathLike[str]
+Document = dict[str, Any]
+
+MAX_FILE_BYTES = 1024**3
+"""A profile takes about 250 bytes an op."""
+
+_encode = json.JSONEncoder(default=fields_of, allow_nan=False).encode
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A kind of file: a record's fields, after a `kind` and a `version`."""
+
+    kind: str
+    version: int = 1
+    migrations: Mapping[int, Callable[[Document], Document]] = dataclasses.field(default_factory=dict)
+    """`migrations[n]` turns a document of version n into one of version n + 1."""
+
+    def dumps(self, record: Any) -> str:
+        fields = fields_of(record)
+        if fields.keys() & {"kind", "version"}:
+            raise TypeError("A file's outermost record cannot have a field named `kind` or `version`.")
+        return _layout({"kind": self.kind, "version": self.version, **fields}) + "\n"
+
+    def save(self, record: Any, path: StrPath) -> None:
+        write_text(path, self.dumps(record))
+
+    def load(self, cls: type[Record], path: StrPath) -> Record:
+        return self.parse(cls, read_json(path), path)
+
+    def parse(self, cls: type[Record], document: Document, path: StrPath) -> Record:
+        """Build a record from the document that was read from `path`."""
+        if (kind := document.get("kind")) != self.kind:
+            found = f"its kind is {kind!r}" if isinstance(kind, str) else 'it has no "kind"'
+            raise InputError(f"{path} is not a torchtailor {self.kind}: {found}.")
+        try:
+            for version in range(self._version_of(document, path), self.version):
+                document = self.migrations[version](document)
+            return decode(cls, {key: document[key] for key in document if key not in ("kind", "version")})
+        except (Mismatch, RecursionError) as error:
+            raise InputError(f"{path} is a damaged {self.kind}: {error}.") from None
+
+    def _version_of(self, document: Document, path: StrPath) -> int:
+        version = document.get("version")
+        if not isinstance(version, int | float) or version is True or version < 1 or version % 1:
+            raise Mismatch('needs a "version" that is a whole number from 1')
+        if version > self.version:
+            raise InputError(
+                f"{path} is a {self.kind} of format version {version}, which is newer than this torchtailor "
+                f"reads (up to {self.version}). Upgrade torchtailor."
+            )
+        return int(version)
+
+
+def read_json(path: StrPath) -> Document:
+    """Read a JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    content = _read_bytes(path)
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        problem = place if error.doc.strip() else "it is empty"
+    except UnicodeDecodeError:
+        problem = "it is not text in UTF-8 or UTF-16"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except ValueError as error:
+        problem = str(error)
+    else:
+        if isinstance(document, dict):
+            return document
+        problem = "it should hold one object, {...}"
+    raise InputError(f"Cannot read {path} as JSON: {problem}.")
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Replace a file whole or not at all, even on Ctrl-C or a full disk."""
+    target = _as_path(path)
+    content = text.encode(errors="backslashreplace")
+    try:
+        if target.exists() and not target.is_file():  # A pipe or a terminal must not be replaced.
+            target.write_bytes(content)
+        else:
+            _replace(Path(os.path.realpath(target)), content)
+    except OSError as error:
+        reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise InputError(f"Cannot write {path}: {reason}.") from None
+
+
+def _replace(target: Path, content: bytes) -> None:
+    draft = target.with_name(f".torchtailor-{secrets.token_hex(6)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"Expected the path of a file, not {path!r:.80}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name like ~draft)
+
+
+def _read_bytes(path: StrPath) -> bytes:
+    too_large = InputError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for a JSON file.")
+    content = bytearray()
+    try:
+        with _as_path(path).open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise too_large
+            while block := file.read(2**20):  # A pipe tells no size in advance.
+                content += block
+                if len(content) > MAX_FILE_BYTES:
+                    raise too_large
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return bytes(content)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:
+    document = dict(pairs)
+    if len(document) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice in one object")
+    return document
+
+
+def _layout(value: Any, indent: str = "") -> str:
+    """JSON with a line for each field and for each record of a collection, so that `diff` and `grep` work."""
+    inner = indent + "  "
+    fields = fields_of(value) if dataclasses.is_dataclass(value) else {}
+    if not indent or any(map(_holds_records, fields.values())):
+        lines = [f"{_encode(name)}: {_layout(item, inner)}" for name, item in (fields or value).items()]
+    elif not _holds_records(value):
+        return _encode(value)
+    elif isinstance(value, dict):
+        lines = [f"{_encode(str(key))}: {_encode(item)}" for key, item in value.items()]
+    else:
+        return f"[\n{inner}" + f",\n{inner}".join(map(_encode, value)) + f"\n{indent}]"
+    return f"{{\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}}}"
+
+
+def _holds_records(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return dataclasses.is_dataclass(next(iter(items), None))

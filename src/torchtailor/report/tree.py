@@ -1,0 +1,107 @@
+"""A profile's modules as a tree in which repeated layers are folded."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from torchtailor.errors import InputError
+from torchtailor.records.profile import ModuleCost
+
+MAX_DEPTH = 100
+"""Modules nested deeper are shown as children of their ancestor at this level."""
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """One module, or several alike that stand for each other."""
+
+    label: str
+    """Relative to the parent, like `mlp` or `layers.0-31`."""
+    costs: tuple[ModuleCost, ...]
+    """Of every module that the node stands for, through folded ancestors too."""
+    children: tuple["Node", ...]
+    repeats: int = 1
+
+    def walk(self, depth: int, above: tuple["Node", ...] = ()) -> Iterator[tuple["Node", ...]]:
+        """The path to each node down to `depth` levels below this one, parents first."""
+        path = (*above, self)
+        yield path
+        for child in self.children if depth else ():
+            yield from child.walk(depth - 1, path)
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for modules of one structure and size. A first layer's backward and saved bytes may differ."""
+        cost = self.costs[0]
+        inside = tuple((child.label, child.signature) for child in self.children)
+        return cost.kind, cost.params, cost.calls, cost.macs.forward, cost.output_shapes[:1], inside
+
+
+def fold(modules: Mapping[str, ModuleCost]) -> Node:
+    children: dict[str, list[str]] = {name: [] for name in modules}
+    for name in filter(None, modules):
+        parent = ".".join(name.split(".")[:-1][:MAX_DEPTH])
+        while parent and parent not in modules:
+            parent = parent.rpartition(".")[0]
+        children[parent].append(name)
+
+    def build(name: str, parent: str) -> Node:
+        below = _fold_siblings([build(child, name) for child in children[name]])
+        label = name.removeprefix(f"{parent}.")
+        return Node(label, (modules[name],), tuple(map(_skip_container, below)))
+
+    return build("", "")
+
+
+def check_depth(depth: object) -> None:
+    if depth is not None and (not isinstance(depth, int) or depth < 0):
+        raise InputError(f"depth must be a whole number from 0, not {depth!r}.")
+
+
+def _skip_container(node: Node) -> Node:
+    """A list of equal layers needs no row of its own: `layers` over `0-31` becomes `layers.0-31`."""
+    if len(node.children) != 1 or node.repeats > 1:
+        return node
+    [child], cost = node.children, node.costs[0]
+    inner = sum(each.flops.total for each in child.costs), sum(each.params for each in child.costs)
+    if child.repeats == 1 or inner != (cost.flops.total, cost.params):
+        return node
+    return dataclasses.replace(child, label=f"{node.label}.{child.label}")
+
+
+def _fold_siblings(siblings: Sequence[Node]) -> list[Node]:
+    """Merge numbered siblings that are alike, whether they run in a row or alternate with others."""
+    groups: dict[Hashable, list[Node]] = {}
+    for node in siblings:
+        numbered = _NUMBERED.fullmatch(node.label)
+        groups.setdefault((numbered[1], node.signature) if numbered else node.label, []).append(node)
+    return [_merge_numbered(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _merge_numbered(group: Sequence[Node]) -> Node:
+    matches = [match for node in group if (match := _NUMBERED.fullmatch(node.label))]
+    label = matches[0][1] + _ranges([int(match[2]) for match in matches])
+    return dataclasses.replace(_merge(group), label=label, repeats=len(group))
+
+
+def _merge(alike: Sequence[Node]) -> Node:
+    costs = tuple(cost for node in alike for cost in node.costs)
+    children = tuple(map(_merge, zip(*(node.children for node in alike), strict=True)))
+    return dataclasses.replace(alike[0], costs=costs, children=children)
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    """`0-31`, `0,2,..,30` or `0-4,6-10`."""
+    steps = {after - before for before, after in itertools.pairwise(numbers)}
+    if len(steps) == 1 and steps != {1} and len(numbers) > 4:
+        return f"{numbers[0]},{numbers[1]},..,{numbers[-1]}"
+    runs = [
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    ]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(parts if len(parts) <= 4 else [*parts[:2], "..", parts[-1]])
