@@ -105,9 +105,8 @@ def parse_dtype(dtype: object) -> str:
     """The name in `torch` of a dtype, or of any usual spelling of one: `BF16` gives `bfloat16`."""
     spelling = str(dtype).strip().lower().removeprefix("torch.")
     if spelling not in _DTYPES:
-        raise InputError(
-            f"Unknown dtype {dtype!r}.{suggestion(spelling, _DTYPES)} Choose from {', '.join(_DTYPE_ALIASES)}."
-        )
+        choices = ", ".join(_DTYPE_ALIASES)
+        raise InputError(f"Unknown dtype {dtype!r}.{suggestion(spelling, _DTYPES)} Choose from {choices}.")
     return _DTYPES[spelling]
 
 

@@ -35,7 +35,7 @@ class Node:
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for modules of one structure and size. A first layer's backward and saved bytes may differ."""
+        """Equal for modules alike in structure and size. Backward costs and saved bytes may differ."""
         cost = self.costs[0]
         inside = tuple((child.label, child.signature) for child in self.children)
         return cost.kind, cost.params, cost.calls, cost.macs.forward, cost.output_shapes[:1], inside
