@@ -1,0 +1,62 @@
+"""Convolutions: the layout of their results, and which library's scratch they need."""
+
+import torch
+from torch import Tensor
+
+from torchtailor.ops.call import Call
+from torchtailor.ops.kernels.cpu import conv_native, conv_onednn
+from torchtailor.ops.kernels.cpu.conv_problem import Convolution, describe
+from torchtailor.ops.kernels.cpu.sizes import Ledger, aten, copied, new, outputs, workspace
+
+_FORWARD = aten("convolution.default _convolution.default")
+_BACKWARD = aten("convolution_backward.default")
+
+
+@outputs(*_FORWARD)
+def _output(call: Call) -> Tensor:
+    conv = describe(call)
+    return _result(conv, (conv.batch, conv.out_channels, *conv.out_size[2 - call["input"].dim() :]))
+
+
+@outputs(*_BACKWARD)
+def _gradients(call: Call) -> tuple[Tensor | None, ...]:
+    conv = describe(call)
+    for_input, for_weight, for_bias = call["output_mask"]
+    # oneDNN computes the weight's gradient on its way to the bias's.
+    for_weight = for_weight or (for_bias and conv.onednn)
+    return (
+        _result(conv, call["input"].shape) if for_input else None,
+        _result(conv, call["weight"].shape) if for_weight else None,
+        new((conv.out_channels,), conv.dtype) if for_bias else None,
+    )
+
+
+def _result(conv: Convolution, shape: tuple[int, ...]) -> Tensor:
+    if len(shape) == 3 and conv.is_channels_last:
+        return new((*shape[:2], 1, shape[2]), conv.dtype, torch.channels_last).squeeze(2)
+    return new(shape, conv.dtype, conv.layout)
+
+
+def _relaid(tensor: Tensor, conv: Convolution) -> int:
+    return copied(tensor.unsqueeze(2) if tensor.dim() == 3 else tensor, conv.layout)
+
+
+@workspace(*_FORWARD)
+def _forward(call: Call) -> int:
+    if not call["input"].numel():
+        return 0
+    conv, ledger = describe(call), Ledger()
+    ledger.hold(_relaid(call["input"], conv), _relaid(call["weight"], conv))
+    (conv_onednn if conv.onednn else conv_native).forward(conv, ledger)
+    return ledger.beyond_outputs(call)
+
+
+@workspace(*_BACKWARD)
+def _backward(call: Call) -> int:
+    if not call["input"].numel():
+        return 0
+    conv, ledger = describe(call), Ledger()
+    ledger.hold(_relaid(call["input"], conv), _relaid(call["weight"], conv))
+    library = conv_onednn if conv.onednn else conv_native
+    library.backward(conv, ledger, _relaid(call["grad_output"], conv), *call["output_mask"])
+    return ledger.beyond_outputs(call)

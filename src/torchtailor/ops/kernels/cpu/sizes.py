@@ -1,0 +1,91 @@
+"""The vocabulary of the CPU rules: sizes of copies, new results, and a running account of allocations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchtailor._torch.cpu import suggest_memory_format
+from torchtailor.ops.call import Call
+from torchtailor.ops.registry import OUTPUTS, WORKSPACE
+
+outputs = OUTPUTS["cpu"].register
+workspace = WORKSPACE["cpu"].register
+
+CONTIGUOUS = torch.contiguous_format
+FLOAT = 4
+INDEX = 8
+
+
+def aten(names: str) -> list[str]:
+    return [f"aten.{name}" for name in names.split()]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def nbytes(tensor: Tensor | None) -> int:
+    """The size of a dense copy."""
+    return 0 if tensor is None else tensor.numel() * tensor.element_size()
+
+
+def copied(tensor: Tensor | None, layout: torch.memory_format = CONTIGUOUS) -> int:
+    """What `tensor.contiguous(layout)` allocates."""
+    return 0 if tensor is None or tensor.is_contiguous(memory_format=layout) else nbytes(tensor)
+
+
+def cast(value: object, dtype: torch.dtype) -> int:
+    """What `value.to(dtype)` allocates. Python numbers count as nothing."""
+    return value.numel() * dtype.itemsize if isinstance(value, Tensor) and value.dtype != dtype else 0
+
+
+def layout_of(tensor: Tensor) -> torch.memory_format:
+    """The memory format that kernels read from a tensor's strides."""
+    return suggest_memory_format(tensor) if tensor.dim() in (4, 5) else CONTIGUOUS
+
+
+def channels_last(dimensions: int) -> torch.memory_format:
+    return {4: torch.channels_last, 5: torch.channels_last_3d}.get(dimensions, CONTIGUOUS)
+
+
+def is_16_bit(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def accumulator_size(tensor: Tensor) -> int:
+    """Bytes of the type in which kernels sum this tensor's elements."""
+    return max(tensor.element_size(), FLOAT)
+
+
+def new(shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format = CONTIGUOUS) -> Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=layout)
+
+
+def require(condition: bool, message: str) -> None:
+    """Reject what the real kernel rejects, with the kind of error that it raises."""
+    if not condition:
+        raise RuntimeError(message)
+
+
+@dataclass
+class Ledger:
+    """Replays a kernel's allocations, its outputs included, in their real order."""
+
+    live: int = 0
+    peak: int = 0
+
+    def hold(self, *sizes: int) -> None:
+        self.live += sum(sizes)
+        self.peak = max(self.peak, self.live)
+
+    def free(self, *sizes: int) -> None:
+        self.live -= sum(sizes)
+
+    def borrow(self, *sizes: int) -> None:
+        self.hold(*sizes)
+        self.free(*sizes)
+
+    def beyond_outputs(self, call: Call) -> int:
+        return max(0, self.peak - sum(map(nbytes, call.outputs)))
