@@ -1,0 +1,22 @@
+"""The tables in which an `nn.Module` keeps its children, parameters and buffers."""
+
+from typing import Any
+
+from torch import nn
+
+TENSOR_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def plain_state(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes, less the code that `module.compile()` bound to this very object."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+
+
+def rebind_compiled(module: nn.Module) -> None:
+    """Point the `forward` of a `torch.compile` wrapper at the child that it now has."""
+    if "_orig_mod" in module._modules and hasattr(type(module), "_initialize"):
+        type(module)._initialize(module)  # type: ignore[attr-defined]

@@ -1,0 +1,61 @@
+"""The base of the plans that users hold."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from rich.console import RenderableType
+from torch import nn
+
+from torchtailor.records.files import Format, StrPath, write_text
+from torchtailor.records.plan import PlanRecord, Verification
+from torchtailor.report.plan import plan_page
+from torchtailor.report.profile import Profile
+from torchtailor.report.terminal import printable, to_text
+from torchtailor.units import format_bytes
+
+
+class Plan(PlanRecord, ABC):
+    """A way to rewrite one model, as data. `before` and `after` are its profiles without and with the plan.
+
+    A pass derives its class from its own record and then from this one: `SplitPlan(SplitRecord, Plan)`.
+    """
+
+    FORMAT: ClassVar[Format]
+    before: Profile
+    after: Profile
+
+    @abstractmethod
+    def apply(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """The rewritten model. `model` stays as it was; another model than the plan's raises `PlanError`."""
+
+    @abstractmethod
+    def verify(self, model: nn.Module, args: Any = (), kwargs: Any = None, **options: Any) -> Verification:
+        """Really run the model with and without the plan. Raises `PlanError` if they disagree."""
+
+    @abstractmethod
+    def __rich__(self) -> RenderableType:
+        """The explanation, in the user's module names."""
+
+    def save(self, path: StrPath) -> None:
+        """Write versioned JSON that `torchtailor.load` reads. It holds no code."""
+        self.FORMAT.save(self, path)
+
+    def html(self, path: StrPath) -> None:
+        """Write the explanation as one page that works offline."""
+        write_text(path, plan_page(self, self.__rich__(), self._figure()))
+
+    def _figure(self) -> str:
+        """A drawing for the page, as SVG."""
+        return ""
+
+    def __str__(self) -> str:
+        return to_text(self.__rich__())
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} for {printable(self.before.step.model)}: "
+            f"peak {format_bytes(self.before.memory.peak)} -> {format_bytes(self.after.memory.peak)}>"
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

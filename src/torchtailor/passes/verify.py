@@ -1,0 +1,159 @@
+"""Really running a model and its rewritten form, and comparing all that they leave behind."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from torchtailor.errors import PlanError
+from torchtailor.graph.structure import flatten
+from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
+from torchtailor.passes.real_run import Call, allocator_peak, copy_call, restored
+from torchtailor.records.plan import Verification
+from torchtailor.units import format_bytes
+
+_DROPOUT_FIELDS = ("dropout", "drop_prob", "drop_path", "layerdrop", "pdrop")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How to run the step, and what may differ."""
+
+    train: bool | None = False
+    """`None` is a forward pass under `no_grad` with the flags as they are."""
+    loss: Callable[[Any], Tensor] | None = None
+    optimizer: str | Callable[[Iterable[Tensor]], torch.optim.Optimizer] | None = None
+    accumulate: int = 1
+    autocast: torch.dtype | None = None
+    budget: int | None = None
+    """A real peak above it is an error."""
+    tolerance: float | None = None
+    """The largest error allowed, as a share of a tensor's largest value. Default: by the dtypes."""
+    loss_only: bool = False
+    """Compare the loss, but no other output."""
+    dropout: bool = True
+    """`False` switches dropout modules and rates off for the comparison, though not for the peak."""
+
+
+class _Outcome(NamedTuple):
+    outputs: Leaves
+    gradients: Leaves
+    buffers: Leaves
+
+
+def verify(model: nn.Module, fitted: nn.Module, args: Any, kwargs: Any, trial: Trial) -> Verification:
+    """Run one step of each from the same state and seed. `fitted` must share the tensors of `model`."""
+    with restored(model, fitted):
+        expected = _outcome(model, model, copy_call(args, kwargs), trial)
+    with restored(model, fitted):
+        found = _outcome(fitted, model, copy_call(args, kwargs), trial)
+    dtypes = [tensor.dtype for tensor in (*model.parameters(), *flatten((args, kwargs)).tensors)]
+    dtypes += [value.dtype for value in expected.outputs.values() if isinstance(value, Tensor)]
+    tolerance = default_tolerance(trial.autocast, *dtypes) if trial.tolerance is None else trial.tolerance
+    errors = (
+        largest_error(expected.outputs, found.outputs, tolerance),
+        largest_error(expected.gradients, found.gradients, tolerance, one_scale=True),
+        largest_error(expected.buffers, found.buffers, tolerance, one_scale=True),
+    )
+    with restored(model, fitted):
+        peak = _real_peak(fitted, model, args, kwargs, trial)
+    if trial.budget is not None and peak > trial.budget:
+        raise PlanError(
+            f"The real peak is {format_bytes(peak)} ({peak:,} bytes), above the budget of {trial.budget:,}. "
+            "Check the plan's conditions and device, or plan for a lower budget."
+        )
+    return Verification(*errors, peak)
+
+
+def _outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> _Outcome:
+    _set_mode(runner, trial)
+    if not trial.dropout:
+        _switch_dropout_off(runner)
+    inputs = flatten(call).tensors
+    with _modes(owner, inputs, trial):
+        output = runner(*call[0], **call[1])
+        loss = (trial.loss or _default_loss)(output) if trial.train else None
+    outputs = {} if trial.train and trial.loss_only else leaves(output, "output")
+    outputs |= leaves(loss, "loss") | leaves(call[0], "args") | leaves(call[1], "kwargs")
+    if loss is not None:
+        loss.backward()
+    owners = [*owner.named_parameters(), *((f"input {index}", tensor) for index, tensor in enumerate(inputs))]
+    gradients = {f"of {name}": tensor.grad for name, tensor in owners if tensor.grad is not None}
+    return _Outcome(outputs, _named("The gradient", gradients), _named("Buffer", dict(owner.named_buffers())))
+
+
+def _named(kind: str, tensors: Mapping[str, Tensor]) -> Leaves:
+    return {k: v for name, tensor in tensors.items() for k, v in leaves(tensor, f"{kind} {name}").items()}
+
+
+def _set_mode(model: nn.Module, trial: Trial) -> None:
+    if trial.train is not None and not (trial.train and model.training):
+        model.train(trial.train)
+
+
+def _switch_dropout_off(model: nn.Module) -> None:
+    for module in model.modules():
+        is_dropout = any("drop" in cls.__name__.lower() for cls in type(module).__mro__)
+        for name, value in vars(module).items():
+            if type(value) is float and (
+                any(field in name for field in _DROPOUT_FIELDS) or (is_dropout and name == "p")
+            ):
+                vars(module)[name] = 0.0
+
+
+def _modes(model: nn.Module, inputs: list[Tensor], trial: Trial) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.set_grad_enabled(bool(trial.train)))
+    if trial.autocast:
+        place = next((tensor.device.type for tensor in (*model.parameters(), *inputs)), "cpu")
+        stack.enter_context(torch.autocast(place, trial.autocast))
+    return stack
+
+
+def _real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, trial: Trial) -> int:
+    """Of the second step, when optimizer state and caches exist."""
+    _set_mode(runner, trial)
+    optimizer = _make_optimizer(owner, trial) if trial.train else None
+
+    def forward(call: Call, inputs: list[Tensor]) -> Any:
+        with _modes(owner, inputs, trial):
+            output = runner(*call[0], **call[1])
+            return (trial.loss or _default_loss)(output) if trial.train else None
+
+    def step(calls: list[Call]) -> None:
+        for call in calls:
+            inputs = flatten(call).tensors
+            if (loss := forward(call, inputs)) is not None:
+                loss.backward()
+            del loss
+        if optimizer:
+            optimizer.step()
+        owner.zero_grad()
+
+    warm_up, measured = ([copy_call(args, kwargs) for _ in range(trial.accumulate)] for _ in range(2))
+    step(warm_up)
+    state = flatten(list(optimizer.state.values())).tensors if optimizer else []
+    resident = [*owner.parameters(), *owner.buffers(), *flatten((args, kwargs)).tensors, *state]
+    return allocator_peak(lambda: step(measured), resident)
+
+
+def _default_loss(output: Any) -> Any:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return (
+        sum(t.sum() for t in tree_leaves(output) if isinstance(t, Tensor) and t.is_floating_point())
+        if loss is None
+        else loss
+    )
+
+
+def _make_optimizer(model: nn.Module, trial: Trial) -> torch.optim.Optimizer | None:
+    make = trial.optimizer
+    if isinstance(make, str):
+        make = {name.lower(): cls for name, cls in vars(torch.optim).items() if isinstance(cls, type)}[
+            make.lower()
+        ]
+    return make([p for p in model.parameters() if p.requires_grad]) if make else None
