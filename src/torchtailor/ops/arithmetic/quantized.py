@@ -39,7 +39,7 @@ rule("matmul", "qlinear_pointwise linear_dynamic_fp16", per_output(1), macs=prod
 
 
 def _packed_convolution(call: Call) -> int:
-    packed = call.get("packed_weight") or call["weight"]
+    packed = call.get("packed_weight", call[1])
     return convolution_macs(call[0], packed.weight(), call.result, transposed=packed.transpose())
 
 
