@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -140,9 +139,9 @@ def _read_bytes(path: StrPath) -> bytes:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:
     document = dict(pairs)
-    if len(document) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} appears twice in one object")
+    for key, value in pairs if len(document) < len(pairs) else ():
+        if value != document[key]:
+            raise ValueError(f"the key {key!r} appears twice in one object, with different values")
     return document
 
 

@@ -1,0 +1,94 @@
+"""Gathers the commands, and turns errors into messages and exit codes."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from torchtailor.cli import commands
+from torchtailor.cli.streams import tell
+from torchtailor.errors import BudgetError, TailorError
+
+DOES_NOT_FIT = 1
+BAD_INPUT = 2
+INTERNAL_ERROR = 70
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command, and exit."""
+    try:
+        _build_app()(arguments, prog_name="torchtailor")
+    except TailorError as error:
+        tell(f"Error: {error}")
+        sys.exit(DOES_NOT_FIT if isinstance(error, BudgetError) else BAD_INPUT)
+    except Exception:
+        # Python's own exit code, 1, would tell a script that the model does not fit.
+        traceback.print_exc()
+        sys.exit(INTERNAL_ERROR)
+
+
+def _build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        app.command(found.name)(_expand_groups(getattr(module, found.name)))
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"torchtailor {version('torchtailor')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Measure a PyTorch model, then cut it to fit.
+
+    \b
+    For example:
+      torchtailor estimate openai-community/gpt2 --batch 8 --seq 1024 --train
+    """
+
+
+def _expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as parameters of the command."""
+    declared = _parameters(command)
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in declared if dataclasses.is_dataclass(p.annotation)
+    }
+    flat = [each for p in declared for each in (_parameters(p.annotation) if p.name in groups else [p])]
+
+    def run(**values: Any) -> None:
+        gathered = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**gathered, **values)
+
+    run.__dict__["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    run.__doc__ = command.__doc__
+    return run
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function, eval_str=True).parameters.values())

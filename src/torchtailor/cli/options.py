@@ -1,0 +1,149 @@
+"""The options that commands share."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.console import RenderableType
+from typer import Argument, Option
+
+from torchtailor.cli.streams import display, foreign_output_to_stderr, tell
+from torchtailor.errors import InputError
+from torchtailor.sources.request import Request, parse_input
+from torchtailor.units import parse_dtype
+
+if TYPE_CHECKING:
+    from torchtailor.sources.step import Step
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A Hugging Face id, folder or config.json; timm:NAME; torchvision:NAME; "
+        "or, running your code, file.py:factory, package.module:factory or a .pt2 file.",
+    ),
+]
+Batch = Annotated[int | None, Option(min=1, metavar="N", help="Batch size of inferred inputs. Default: 1.")]
+Seq = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Tokens, frames or samples in each inferred input. Default: 512 tokens."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="An input, like 2x3x224x224 or input_ids=8x512:int64, in place of inferred ones. Repeatable.",
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    Option("--dtype", metavar="DTYPE", help="Of weights and inputs. Default: the model's own, or float32."),
+]
+Device = Annotated[
+    str | None, Option("--device", metavar="NAME", help="The hardware, like h100 or a100-40gb. Default: cpu.")
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that a Hugging Face model brings.")
+]
+Train = Annotated[bool, Option("--train", help="Forward, backward and the optimizer's step, not inference.")]
+Optimizer = Annotated[
+    str | None, Option("--optimizer", metavar="NAME", help="sgd, adam, adamw or any class in torch.optim.")
+]
+Accumulate = Annotated[int, Option(min=1, metavar="N", help="Micro-batches for each optimizer step.")]
+Autocast = Annotated[str | None, Option("--autocast", metavar="DTYPE", help="Mixed precision, like bf16.")]
+Budget = Annotated[
+    str | None, Option("--budget", metavar="SIZE", help="The most memory to use, like 24GiB or 500MB.")
+]
+Depth = Annotated[
+    int | None, Option(min=0, metavar="N", help="Levels of modules to show. Default: as many as fit a page.")
+]
+Json = Annotated[
+    str | None,
+    Option("--json", metavar="FILE", help="Also save as JSON. With -, print JSON in place of the table."),
+]
+
+
+@dataclasses.dataclass
+class ModelOptions:
+    """A model and its inputs."""
+
+    model: Model
+    batch: Batch = None
+    seq: Seq = None
+    inputs: Inputs = None
+    dtype: Dtype = None
+    device: Device = None
+    trust_remote_code: TrustRemoteCode = False
+
+    @contextlib.contextmanager
+    def step(self, real: bool = False) -> Iterator["Step"]:
+        """Build the step, on `meta` unless `real`. Within the block, whatever is printed goes to stderr."""
+        request = Request(
+            model=self.model,
+            batch=self.batch,
+            seq=self.seq,
+            inputs=tuple(map(parse_input, self.inputs or ())),
+            dtype=None if self.dtype is None else parse_dtype(self.dtype),
+            trust_remote_code=self.trust_remote_code,
+            real=real,
+            options=self._keywords(),
+        )
+        with foreign_output_to_stderr():
+            from torchtailor.sources.build import build_step
+
+            step = build_step(request)
+            for note in step.notes:
+                tell(note)
+            yield step
+
+    def _keywords(self) -> dict[str, Any]:
+        return {"device": self.device}
+
+
+@dataclasses.dataclass
+class StepOptions(ModelOptions):
+    """A model, its inputs, and what is done with them."""
+
+    train: Train = False
+    optimizer: Optimizer = None
+    accumulate: Accumulate = 1
+    autocast: Autocast = None
+
+    def _keywords(self) -> dict[str, Any]:
+        if not self.train and (self.optimizer or self.accumulate > 1):
+            raise InputError("--optimizer and --accumulate describe a training step. Add --train.")
+        return {
+            **super()._keywords(),
+            "train": self.train,
+            "optimizer": self.optimizer,
+            "accumulate": self.accumulate,
+            "autocast": None if self.autocast is None else parse_dtype(self.autocast),
+        }
+
+
+@dataclasses.dataclass
+class Output:
+    """Where a result goes."""
+
+    json: Json = None
+
+    def __post_init__(self) -> None:
+        # Fail before the work, not after it.
+        if self.json is not None and self.json != "-":
+            target = Path(self.json)
+            if target.is_dir():
+                raise InputError(f"Cannot write {target}: it is a folder. Give --json a file's name.")
+            if not self.json.startswith("~") and not target.parent.is_dir():
+                raise InputError(f"Cannot write {target}: its folder does not exist.")
+
+    def emit(self, result: Any, view: RenderableType | None = None) -> None:
+        """Save a record that has a `FORMAT`, and show `view`: by default, the record's own."""
+        if self.json == "-":
+            print(result.FORMAT.dumps(result), end="", flush=True)
+            return
+        if self.json is not None:
+            result.save(self.json)
+        display(view or (result if hasattr(result, "__rich__") else str(result)))

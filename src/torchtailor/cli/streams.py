@@ -1,0 +1,45 @@
+"""Results go to stdout, and all else to stderr."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from torchtailor.report.terminal import WIDTH, console, printable, to_text
+
+_STDOUT, _STDERR = 1, 2
+
+
+def tell(message: str) -> None:
+    """Write a warning, an error or news of progress."""
+    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
+
+
+def display(view: RenderableType) -> None:
+    """Write a result: styled on a terminal, and plain anywhere else."""
+    if sys.stdout.isatty():
+        terminal = console(sys.stdout)
+        terminal.print(view, width=min(terminal.width, WIDTH))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(to_text(view).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+@contextlib.contextmanager
+def foreign_output_to_stderr() -> Iterator[None]:
+    """Keep stdout clean while a model runs, whether it prints from Python, C or a child process."""
+    stdout = sys.stdout
+    stdout.flush()
+    original = os.dup(_STDOUT)
+    try:
+        os.dup2(_STDERR, _STDOUT)
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(original, _STDOUT)
+        os.close(original)

@@ -1,0 +1,1 @@
+"""Models and their inputs, from the names that people type."""

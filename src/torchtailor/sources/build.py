@@ -1,0 +1,75 @@
+"""From a request to a step: find the model's source, build the model, and give it inputs."""
+
+import contextlib
+import re
+from collections.abc import Callable
+
+import torch
+
+from torchtailor.errors import InputError
+from torchtailor.sources import diffusion, hub, transformer_inputs, user_code, vision
+from torchtailor.sources.inputs import Feed, given_inputs
+from torchtailor.sources.request import Request, explained
+from torchtailor.sources.step import Step
+from torchtailor.sources.weightless import drop_weights
+
+# The first pattern that matches MODEL names its source.
+_SOURCES: dict[str, Callable[[Request], Step]] = {
+    r"(?i)timm:.*": vision.from_timm,
+    r"(?i)torchvision:.*": vision.from_torchvision,
+    r"(?i).*\.pt2": user_code.from_exported,
+    r".*\.py(:[\w.]*)?": user_code.from_file,
+    r"[\w.]+:[\w.]+": user_code.from_module,
+    r"(?s).*": hub.from_config,
+}
+
+# By the package that defines the model's class, or one of its bases. Each sets the step's inputs if it can.
+_INFERENCE: dict[str, Callable[[Feed], None]] = {
+    "transformers": transformer_inputs.infer,
+    "peft": transformer_inputs.infer,
+    "diffusers": diffusion.infer,
+    "timm": vision.infer_timm,
+    "torchvision": vision.infer_torchvision,
+}
+_WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+def build_step(request: Request) -> Step:
+    """The model is on `meta` unless the request is for a real one. Its weights are never pretrained."""
+    if request.dtype not in (None, *_WEIGHT_DTYPES):
+        raise InputError(f"A model cannot be built in {request.dtype}. Use {', '.join(_WEIGHT_DTYPES)}.")
+    source = next(source for pattern, source in _SOURCES.items() if re.fullmatch(pattern, request.model))
+    with torch.random.fork_rng(devices=[]), explained(f"Cannot build {request.model}"):
+        torch.default_generator.manual_seed(0)
+        step = source(request)
+        if not request.real:
+            drop_weights(step.model)
+    with explained(f"Cannot make inputs for {request.model}"):
+        _add_inputs(Feed(step, request))
+    step.name = request.model
+    step.options = dict(request.options)
+    if autocast := step.options.get("autocast"):
+        step.options["autocast"] = getattr(torch, autocast)
+    return step
+
+
+def _add_inputs(feed: Feed) -> None:
+    step, request = feed.step, feed.request
+    if request.inputs:
+        given_inputs(feed)
+        return
+    if step.args or step.kwargs:
+        return
+    packages = (cls.__module__.partition(".")[0] for cls in type(step.model).__mro__)
+    if infer := next((_INFERENCE[package] for package in packages if package in _INFERENCE), None):
+        with contextlib.suppress(AttributeError):  # Its config lacks the usual names for sizes.
+            infer(feed)
+    if not (step.args or step.kwargs):
+        raise InputError(
+            f"Cannot infer the inputs of {type(step.model).__name__}.forward({', '.join(feed.parameters)}). "
+            "Give each as --input [NAME=]SHAPE[:DTYPE], like --input 2x3x224x224."
+        )
+    if request.seq and not feed.used_seq:
+        raise InputError(
+            f"{request.model} takes no sequence, so --seq does not apply. Use --input for sizes."
+        )

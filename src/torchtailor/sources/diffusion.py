@@ -1,0 +1,65 @@
+"""Models from a diffusers config, and one denoising step's inputs for them."""
+
+from typing import Any
+
+from torchtailor.errors import InputError
+from torchtailor.records.files import Document
+from torchtailor.sources.inputs import Feed
+from torchtailor.sources.request import Request, require
+from torchtailor.sources.step import Step
+from torchtailor.sources.weightless import weightless
+
+_PROMPT_TOKENS = 77
+_TIMESTEP = 500
+_SIZE_CONDITIONS = 6
+"""The original size, the crop's corner and the target size: two numbers each."""
+
+
+def from_config(config: Document, request: Request) -> Step:
+    diffusers = require("diffusers", request.model)
+    cls: Any = getattr(diffusers, config["_class_name"], None)
+    if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
+        raise InputError(
+            f"{config['_class_name']} is not a model in diffusers {diffusers.__version__}. "
+            "For a pipeline, name its folder or one of its parts, like unet/config.json."
+        )
+    with weightless(unless=request.real):
+        model = getattr(cls, "from_config")(config)  # noqa: B009 (mypy narrows `cls` to a bare type)
+    return Step(model).cast(request.dtype)
+
+
+def infer(feed: Feed) -> None:
+    model: Any = feed.step.model
+    config, takes = model.config, feed.parameters
+    size = config.sample_size
+    if not size or not (name := next((name for name in ("sample", "hidden_states") if name in takes), None)):
+        return
+    size = (size, size) if isinstance(size, int) else size
+    inputs: dict[str, Any] = {name: feed.floats(feed.batch, config.in_channels, *size)}
+    if "timestep" in takes:
+        inputs["timestep"] = feed.filled(_TIMESTEP, feed.batch)
+    if "class_labels" in takes and (config.get("num_class_embeds") or config.get("num_embeds_ada_norm")):
+        inputs["class_labels"] = feed.filled(0, feed.batch)
+    feed.step.kwargs = inputs | _prompt(feed, config)
+
+
+def _prompt(feed: Feed, config: Any) -> dict[str, Any]:
+    """What the text encoders would give."""
+    widths = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim")
+    inputs: dict[str, Any] = {}
+    if "encoder_hidden_states" in feed.parameters and (
+        width := next(filter(None, map(config.get, widths)), 0)
+    ):
+        width = width if isinstance(width, int) else width[0]
+        inputs["encoder_hidden_states"] = feed.floats(feed.batch, feed.seq(_PROMPT_TOKENS), width)
+    if "pooled_projections" in feed.parameters:
+        inputs["pooled_projections"] = feed.floats(feed.batch, config.pooled_projection_dim)
+    if config.get("addition_embed_type") == "text_time":
+        pooled = (
+            config.projection_class_embeddings_input_dim - _SIZE_CONDITIONS * config.addition_time_embed_dim
+        )
+        inputs["added_cond_kwargs"] = {
+            "text_embeds": feed.floats(feed.batch, pooled),
+            "time_ids": feed.floats(feed.batch, _SIZE_CONDITIONS),
+        }
+    return inputs

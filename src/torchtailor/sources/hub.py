@@ -1,0 +1,78 @@
+"""Find a model's config, on disk or on the Hugging Face hub, and hand it to the library that it is for."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from torchtailor.errors import InputError
+from torchtailor.records.files import Document, read_json
+from torchtailor.sources import diffusion, transformer, vision
+from torchtailor.sources.request import Request, require
+from torchtailor.sources.step import Step
+
+# A key that only one library writes in its configs.
+_LIBRARIES: dict[str, Callable[[Document, Request], Step]] = {
+    "model_type": transformer.from_config,
+    "_class_name": diffusion.from_config,
+    "architecture": vision.from_timm_config,
+}
+# A diffusers pipeline has no config of its own. Its denoiser does most of the work.
+_CONFIG_FILES = ("config.json", "unet/config.json", "transformer/config.json")
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<folder>(?:/\w[\w.-]*)*)/?", re.ASCII)
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".onnx", ".gguf")
+_KINDS = (
+    "MODEL is a Hugging Face id, folder or config.json, timm:NAME, torchvision:NAME, "
+    "file.py:factory, package.module:factory or a .pt2 file."
+)
+
+
+def from_config(request: Request) -> Step:
+    path = _find_config(request.model)
+    config = read_json(path)
+    for key, build in _LIBRARIES.items():
+        if isinstance(config.get(key), str):
+            return build(config, request)
+    raise InputError(f'{path} is not a model\'s config: it has no "model_type". {_KINDS}')
+
+
+def _find_config(model: str) -> Path:
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        if found := next((path / name for name in _CONFIG_FILES if (path / name).is_file()), None):
+            return found
+        raise InputError(f"The folder {model} has no config.json. {_KINDS}")
+    if path.suffix in _WEIGHT_SUFFIXES:
+        raise InputError(f"{model} names weights, which do not describe a PyTorch model. {_KINDS}")
+    if model and path.exists():
+        return path
+    hub_id = _HUB_ID.fullmatch(model.strip().removeprefix("https://huggingface.co/"))
+    if not hub_id or path.suffix == ".json":
+        raise InputError(f"There is no file or folder {model!r}. {_KINDS}")
+    return _download_config(hub_id["repo"], hub_id["folder"].lstrip("/"))
+
+
+def _download_config(repo: str, folder: str) -> Path:
+    hub = require("huggingface_hub", f"{repo!r} is not a local path, and reading the Hugging Face hub")
+    from huggingface_hub import errors
+
+    for name in _CONFIG_FILES:
+        try:
+            return Path(hub.hf_hub_download(repo, name, subfolder=folder or None))
+        except errors.GatedRepoError:
+            raise InputError(
+                f"{repo} is gated. Accept its terms on the hub and run `hf auth login`, "
+                "or give the path of its config.json."
+            ) from None
+        except errors.LocalEntryNotFoundError:
+            raise InputError(
+                f"Cannot find {repo!r}: it is not a local path, and the Hugging Face hub is out of reach or "
+                f"refused it. Check the name and the connection. {_KINDS}"
+            ) from None
+        except errors.EntryNotFoundError:
+            continue
+        except errors.HfHubHTTPError as error:
+            raise InputError(
+                f"Cannot find {repo!r}: it is not a local path, and the Hugging Face hub answered "
+                f"{error.response.status_code}. Check the name, or log in if it is private. {_KINDS}"
+            ) from None
+    raise InputError(f"Cannot find a config.json for {repo!r}, on disk or on the Hugging Face hub. {_KINDS}")

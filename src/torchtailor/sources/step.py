@@ -1,0 +1,67 @@
+"""A model with its inputs, ready for any verb."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import nn
+
+from torchtailor.records.profile import ProfileRecord
+
+Result = TypeVar("Result")
+AnyProfile = TypeVar("AnyProfile", bound=ProfileRecord)
+
+
+@dataclasses.dataclass
+class Step:
+    """A source fills in the model, and the inputs if it has them."""
+
+    model: nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The verbs' keywords: `train`, `optimizer`, `device`..."""
+    name: str = ""
+    assumptions: list[str] = dataclasses.field(default_factory=list)
+    """Ways in which this step may differ from the one that the user has in mind."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """Defaults that the user may want to change."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of most of the model's floating-point weights."""
+        elements: Counter[torch.dtype] = Counter()
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+                elements[parameter.dtype] += parameter.numel()
+        return max(elements, key=elements.__getitem__, default=torch.float32)
+
+    def cast(self, dtype: str | None) -> Self:
+        """Convert the floating-point weights and inputs, if a dtype is named."""
+        if dtype is not None:
+            self.model.to(getattr(torch, dtype))
+            self.args, self.kwargs = _cast((self.args, self.kwargs), getattr(torch, dtype))
+        return self
+
+    def run(self, verb: Callable[..., Result], **keywords: Any) -> Result:
+        """Call `estimate`, `fit`... on this step."""
+        return verb(self.model, self.args, self.kwargs, **{**self.options, **keywords})
+
+    def label(self, profile: AnyProfile) -> AnyProfile:
+        """Add to a profile of this step what only its source knows."""
+        model = f"{self.name} ({str(self.dtype).removeprefix('torch.')})"
+        return dataclasses.replace(
+            profile,
+            step=dataclasses.replace(profile.step, model=model),
+            assumptions=(*self.assumptions, *profile.assumptions),
+        )
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.detach().to(dtype).requires_grad_(value.requires_grad)
+    if type(value) is dict:
+        return {key: _cast(item, dtype) for key, item in value.items()}
+    return type(value)(_cast(item, dtype) for item in value) if type(value) in (list, tuple) else value

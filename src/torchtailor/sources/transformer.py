@@ -1,0 +1,85 @@
+"""Build a transformers model from its config."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtailor.errors import InputError
+from torchtailor.records.files import Document
+from torchtailor.sources.request import Request, require
+from torchtailor.sources.step import Step
+from torchtailor.sources.weightless import weightless
+from torchtailor.units import suggestion
+
+# For a config that names no class we know, in order of preference.
+_USUAL_HEADS = (
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForMaskedLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForCausalLM",
+    "AutoModelForImageClassification",
+    "AutoModel",
+)
+
+
+def from_config(document: Document, request: Request) -> Step:
+    transformers = require("transformers", request.model)
+    config = _read_config(transformers, document, request)
+    dtype = getattr(torch, request.dtype) if request.dtype else config.dtype or torch.float32
+    with weightless(unless=request.real):
+        step = Step(_construct(transformers, config, dtype, request))
+    built, named = type(step.model).__name__, (config.architectures or [None])[0]
+    if built != named:
+        reason = f"transformers has no {named}" if named else "the config names no architecture"
+        step.assumptions.append(f"The model is a {built}, since {reason}.")
+    if document.get("quantization_config"):
+        step.assumptions.append(f"The checkpoint is quantised, but its weights are sized here as {dtype}.")
+    if not request.dtype:
+        origin = (
+            "as the config says" if document.get("dtype") or document.get("torch_dtype") else "by default"
+        )
+        step.notes.append(f"Weights are {str(dtype).removeprefix('torch.')}, {origin}; --dtype changes that.")
+    return step
+
+
+def _read_config(transformers: Any, document: Document, request: Request) -> Any:
+    if request.trust_remote_code and "auto_map" in document:
+        return transformers.AutoConfig.from_pretrained(_repository(request), trust_remote_code=True)
+    model_type = document["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" in document:
+            raise InputError(f"{request.model} brings its own code. To run it, add --trust-remote-code.")
+        raise InputError(
+            f"transformers {transformers.__version__} knows no model type {model_type!r}."
+            f"{suggestion(model_type, transformers.CONFIG_MAPPING.keys())} A newer release may."
+        )
+    # transformers reads only plain UTF-8, and only from a file does it apply all its conversions.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(document))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _repository(request: Request) -> str:
+    path = Path(request.model).expanduser()
+    return str(path.parent if path.is_file() else path) if path.exists() else request.model
+
+
+def _construct(transformers: Any, config: Any, dtype: torch.dtype, request: Request) -> Any:
+    named = config.architectures or []
+    remote = getattr(config, "auto_map", {}) if request.trust_remote_code else {}
+    autos = [auto for auto in remote if auto.startswith("AutoModel") and hasattr(transformers, auto)]
+    if autos:
+        auto = max(autos, key=lambda auto: remote[auto].rpartition(".")[2] in named)
+        return getattr(transformers, auto).from_config(config, dtype=dtype, trust_remote_code=True)
+    for name in named:
+        cls: Any = getattr(transformers, name, None)
+        if hasattr(cls, "_from_config") and isinstance(config, cls.config_class or ()):
+            return cls._from_config(config, dtype=dtype)
+    for auto in (getattr(transformers, name) for name in _USUAL_HEADS):
+        if type(config) in auto._model_mapping:
+            return auto.from_config(config, dtype=dtype, trust_remote_code=False)
+    raise InputError(f'{request.model} does not say which class to build. Add "architectures" to its config.')

@@ -1,0 +1,117 @@
+"""Models from the user's own files: a factory in Python, or an exported program. Both run their code."""
+
+import importlib
+import importlib.util
+import inspect
+import operator
+import sys
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtailor.errors import InputError
+from torchtailor.sources.request import Request, explained
+from torchtailor.sources.step import Step
+from torchtailor.sources.weightless import weightless
+from torchtailor.units import suggestion
+
+
+def from_file(request: Request) -> Step:
+    file, _, factory = request.model.rpartition(":")
+    if not file.endswith(".py") or not factory:
+        example = f"{request.model.rstrip(':')}:build"
+        raise InputError(f"Name the function or class that makes the model, like {example}.")
+    path = _existing(file).resolve()
+    _put_on_path(path.parent)
+    # Under its own name unless that is taken, so that the files beside it can import it.
+    name = f"_torchtailor_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader  # Any path that ends in .py has them.
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with explained(f"Cannot import {file}", str(path)), weightless(unless=request.real):
+        spec.loader.exec_module(module)
+    return _call_factory(module, factory, request)
+
+
+def from_module(request: Request) -> Step:
+    name, _, factory = request.model.partition(":")
+    _put_on_path(Path.cwd())
+    with explained(f"Cannot import {name}"):
+        module = importlib.import_module(name)
+    return _call_factory(module, factory, request)
+
+
+def from_exported(request: Request) -> Step:
+    path = _existing(request.model)
+    if request.batch or request.seq or request.dtype:
+        raise InputError(
+            "An exported program fixes its dtypes and shapes, so --batch, --seq and --dtype do not apply. "
+            "Export it again, or use --input for dimensions that it left dynamic."
+        )
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is damaged, or was not written by torch.export.save.")
+    program = torch.export.load(path)
+    args, kwargs = program.example_inputs or ((), {})
+    # Unflattened, its ops run inside the modules that they came from.
+    step = Step(torch.export.unflatten(program), tuple(args), dict(kwargs))
+    if request.train:
+        step.assumptions.append("Dropout and normalisation keep the mode in which the program was exported.")
+    return step
+
+
+def _existing(file: str) -> Path:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file {file}.")
+    return path
+
+
+def _put_on_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _call_factory(module: ModuleType, name: str, request: Request) -> Step:
+    try:
+        factory = operator.attrgetter(name)(module)
+    except AttributeError:
+        where = request.model.rpartition(":")[0]
+        raise InputError(f"{where} defines no {name!r}.{suggestion(name, vars(module))}") from None
+    sizes = {size: value for size in ("batch", "seq") if (value := getattr(request, size))}
+    made, taken = factory, {}
+    with explained(f"{request.model} failed", module.__file__), weightless(unless=request.real):
+        if callable(factory) and not isinstance(factory, nn.Module):
+            taken = {size: sizes[size] for size in sizes.keys() & inspect.signature(factory).parameters}
+            made = factory(**taken)
+    step = _as_step(made, request)
+    if (step.args or step.kwargs) and (ignored := sorted(sizes.keys() - taken.keys())):
+        raise InputError(
+            f"{request.model} makes its own inputs, so --{ignored[0]} would be ignored. "
+            f"Give it a parameter named {ignored[0]}, or use --input."
+        )
+    return step.cast(request.dtype)
+
+
+def _as_step(made: Any, request: Request) -> Step:
+    match made if isinstance(made, tuple | list) else (made,):
+        case [nn.Module() as model]:
+            return Step(model)
+        case [nn.Module() as model, Mapping() as kwargs]:
+            return Step(model, (), dict(kwargs))
+        case [nn.Module() as model, args]:
+            return Step(model, _as_args(args))
+        case [nn.Module() as model, args, Mapping() | None as kwargs]:
+            return Step(model, _as_args(args), dict(kwargs or {}))
+    raise InputError(
+        f"{request.model} gave a {type(made).__name__}. It should give an nn.Module, "
+        "(model, args), (model, kwargs) or (model, args, kwargs)."
+    )
+
+
+def _as_args(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if type(args) in (tuple, list) else (args,)
