@@ -1,8 +1,25 @@
-"""What CPU kernels allocate.
+"""What CPU kernels allocate through torch's allocator, with this machine's threads and instruction set."""
 
-Only memory from torch's allocator counts. The rules describe this machine: its thread count and instruction set.
-"""
+from torchtailor.ops.kernels.cpu import (
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    losses,
+    matmul,
+    norms,
+    recurrent,
+    resampling,
+)
 
-from torchtailor.ops.kernels.cpu import convolution, matmul, norms, recurrent
-
-__all__ = ["convolution", "matmul", "norms", "recurrent"]
+__all__ = [
+    "attention",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "losses",
+    "matmul",
+    "norms",
+    "recurrent",
+    "resampling",
+]

@@ -1,4 +1,4 @@
-"""Matrix products. BLAS packs its operands outside torch's allocator; what shows is the copying of odd strides."""
+"""Matrix products. BLAS packs operands outside the allocator, so only copies of odd strides show."""
 
 import torch
 from torch import Tensor

@@ -8,7 +8,6 @@ from torch import Tensor
 from torchtailor.ops.call import Call
 from torchtailor.ops.kernels.cpu.sizes import (
     CONTIGUOUS,
-    FLOAT,
     accumulator_size,
     aten,
     channels_last,
@@ -19,6 +18,7 @@ from torchtailor.ops.kernels.cpu.sizes import (
     new,
     outputs,
     require,
+    widened,
     workspace,
 )
 
@@ -30,7 +30,7 @@ _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
 def _statistics_dtype(call: Call, shape: tuple[int, ...] | None = None) -> torch.dtype:
-    """16-bit data may have 32-bit parameters, and then has 32-bit statistics. Checks the parameters' `shape`."""
+    """That of the parameters, which may be 32 bits for 16-bit data. Checks them against `shape`."""
     data: Tensor = call["input"]
     given = {name: tensor for name in _PARAMETERS if (tensor := call.get(name)) is not None}
     dtype: torch.dtype = next((tensor.dtype for tensor in given.values()), data.dtype)
@@ -75,7 +75,7 @@ def _batch_norm_scratch(call: Call) -> int:
     data, training = call["input"], call.get("training", False)
     channel_sums = data.shape[1] * accumulator_size(data)
     if _dense_layout(data) is None:
-        return data.numel() * FLOAT if training and is_16_bit(data) else 2 * channel_sums
+        return widened(data) if training and is_16_bit(data) else 2 * channel_sums
     by_rows = training and (not data.is_contiguous() or prod(data.shape[2:]) == 1)
     return int(channel_sums * (2 + by_rows * torch.get_num_threads()))
 
@@ -100,7 +100,7 @@ def _batch_norm_backward_scratch(call: Call) -> int:
     if _batch_norm_backward_is_vectorised(call):
         # The input's gradient is allocated twice, and the first is dropped only then.
         return nbytes(call.result[0])
-    return int(data.shape[1] * accumulator_size(data) + data.numel() * FLOAT * is_16_bit(data))
+    return int(data.shape[1] * accumulator_size(data) + widened(data))
 
 
 @outputs("aten.native_group_norm.default")

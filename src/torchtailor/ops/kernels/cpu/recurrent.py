@@ -25,7 +25,7 @@ _BOOKKEEPING = _PAGE + 568
 
 
 def _row(elements: int, size: int) -> int:
-    """Bytes of a row: whole cache lines, and never a multiple of 256 elements, which would alias in the cache."""
+    """Whole cache lines, and never a multiple of 256 elements, which would alias in the cache."""
     padded = round_up(elements * size, _CACHE_LINE)
     return padded + _CACHE_LINE * (padded // size % 256 == 0)
 

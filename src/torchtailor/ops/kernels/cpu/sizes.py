@@ -54,6 +54,11 @@ def is_16_bit(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.bfloat16, torch.float16)
 
 
+def widened(tensor: Tensor) -> int:
+    """What a 32-bit copy of 16-bit data allocates."""
+    return tensor.numel() * FLOAT * is_16_bit(tensor)
+
+
 def accumulator_size(tensor: Tensor) -> int:
     """Bytes of the type in which kernels sum this tensor's elements."""
     return max(tensor.element_size(), FLOAT)

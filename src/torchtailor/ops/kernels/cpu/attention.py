@@ -1,0 +1,158 @@
+"""Fused attention, and the fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchtailor.ops.call import Call
+from torchtailor.ops.kernels.cpu.sizes import (
+    INDEX,
+    Ledger,
+    accumulator_size,
+    copied,
+    is_16_bit,
+    nbytes,
+    new,
+    outputs,
+    require,
+    workspace,
+)
+
+_KEYS_PER_TILE = 512
+
+
+def _tile(call: Call) -> tuple[int, int]:
+    """The queries and keys whose scores one thread holds at a time."""
+    queries, keys = call["query"].shape[2], call["key"].shape[2]
+    rows = 256 if queries >= 768 else 64 if queries >= 192 else 32
+    return min(rows, queries), min(_KEYS_PER_TILE, keys)
+
+
+def _mask_copy(call: Call) -> int:
+    mask = call["attn_mask"]
+    return 0 if mask is None or mask.stride(-1) in (0, 1) else copied(mask)
+
+
+@workspace("aten._scaled_dot_product_flash_attention_for_cpu.default")
+def _flash(call: Call) -> int:
+    query, (rows, columns) = call["query"], _tile(call)
+    # The scores, their running maximum and sum, and the output rows.
+    tile = rows * (columns + 2 + query.shape[3]) * accumulator_size(query)
+    rounded_scores = rows * columns * query.element_size() * is_16_bit(query)
+    return int(torch.get_num_threads() * (tile + rounded_scores) + _mask_copy(call))
+
+
+@workspace("aten._scaled_dot_product_flash_attention_for_cpu_backward.default")
+def _flash_backward(call: Call) -> int:
+    query, (rows, columns) = call["query"], _tile(call)
+    # The scores and their gradient, each also rounded to 16 bits where the data is.
+    score = 2 * (accumulator_size(query) + query.element_size() * is_16_bit(query))
+    tiles = torch.get_num_threads() * (rows * columns * score + rows * accumulator_size(query))
+    return int(copied(call["grad_out"].transpose(1, 2)) + tiles + _mask_copy(call))
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Sequences that are padded to one length, or nested: packed, and padded only for attention."""
+
+    lengths: tuple[int, ...]
+    nested: bool
+    width: int
+    heads: int
+    size: int
+
+    @classmethod
+    def of(cls, call: Call, heads: int) -> "_Batch":
+        count, length, width = call[0].shape
+        return cls(
+            call.lengths or (length,) * count, call.lengths is not None, width, heads, call[0].element_size()
+        )
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths, default=0)
+
+    def packed(self, width: int | None = None) -> int:
+        return sum(self.lengths) * (width or self.width) * self.size
+
+    @property
+    def padded(self) -> int:
+        return len(self.lengths) * self.longest * self.width * self.size
+
+    def scores(self, length: int) -> int:
+        """Of one sequence."""
+        return self.heads * length * length * self.size
+
+
+def _attend(batch: _Batch, ledger: Ledger, mask: Tensor | None, need_weights: bool = False) -> None:
+    """Leaves the output held, and the weights if they are needed."""
+    scores = len(batch.lengths) * batch.scores(batch.longest)
+    ledger.borrow(3 * batch.packed() * batch.nested, 3 * batch.padded, 3 * batch.padded)
+    ledger.hold(3 * batch.padded, scores)
+    if batch.nested:
+        # A shorter sequence's corner of the scores is copied out for its softmax.
+        corners = (batch.scores(length) * (1 + (length < batch.longest)) for length in batch.lengths)
+        ledger.borrow(scores, max(corners, default=0))
+    elif mask is not None:
+        ledger.borrow(scores, mask.numel() * (mask.dtype != torch.bool))
+    ledger.free(0 if need_weights else scores)
+    if batch.nested:
+        ledger.borrow(batch.padded, _unpadding(batch.padded // batch.size))
+    ledger.borrow(batch.packed(), batch.packed())
+    ledger.hold(batch.packed())
+    ledger.free(3 * batch.padded)
+
+
+def _unpadding(elements: int) -> int:
+    """Padding is dropped by `masked_select`, which counts its mask in 64 bits. The mask exists twice."""
+    return elements * (INDEX + 2)
+
+
+def _check_features(call: Call) -> None:
+    data, width = call[0], call["embed_dim"]
+    require(
+        data.dim() == 3 and data.shape[2] == width,
+        f"attention expects a batch of sequences of {width} features, but got {list(data.shape)}",
+    )
+    weight = call["qkv_weight"]
+    require(data.dtype == weight.dtype, f"the input is {data.dtype} but the weights are {weight.dtype}")
+
+
+@outputs("aten._native_multi_head_attention.default")
+def _attention_results(call: Call) -> tuple[Tensor, Tensor | None]:
+    _check_features(call)
+    query = call["query"]
+    count, length, _ = query.shape
+    heads = () if call["average_attn_weights"] else (call["num_head"],)
+    weights = new((count, *heads, length, length), query.dtype) if call["need_weights"] else None
+    return new(query.shape, query.dtype), weights
+
+
+@workspace("aten._native_multi_head_attention.default")
+def _multi_head_attention(call: Call) -> int:
+    batch, ledger = _Batch.of(call, call["num_head"]), Ledger()
+    _attend(batch, ledger, call["mask"], call["need_weights"])
+    weights = nbytes(call.result[1])
+    if call["average_attn_weights"]:
+        ledger.borrow(3 * batch.padded, weights)
+    return max(0, ledger.peak - batch.packed() - weights)
+
+
+@outputs("aten._transformer_encoder_layer_fwd.default")
+def _encoder_layer_result(call: Call) -> Tensor:
+    _check_features(call)
+    return new(call["src"].shape, call["src"].dtype)
+
+
+@workspace("aten._transformer_encoder_layer_fwd.default")
+def _encoder_layer(call: Call) -> int:
+    batch, ledger = _Batch.of(call, call["num_heads"]), Ledger()
+    tokens = batch.packed()
+    normalised_input = tokens * call["norm_first"]
+    ledger.hold(normalised_input)
+    _attend(batch, ledger, call["mask"])
+    ledger.free(normalised_input)
+    # Attention's result is held as the residual, or its normalised copy is; the other feeds the two linears.
+    ledger.borrow(normalised_input, batch.packed(call["ffn_weight_1"].shape[0]), tokens)
+    return ledger.peak - tokens

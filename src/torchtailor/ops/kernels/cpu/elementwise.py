@@ -1,0 +1,140 @@
+"""Pointwise ops, reductions and softmax. On a CPU, an operand of another dtype is first cast whole."""
+
+import functools
+from collections.abc import Iterable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from torchtailor._torch.cpu import onednn_supports
+from torchtailor._torch.schema import Op
+from torchtailor.ops.call import Call, tensors_in
+from torchtailor.ops.kernels.cpu.sizes import aten, cast, copied, is_16_bit, nbytes, widened, workspace
+from torchtailor.ops.registry import WORKSPACE, Formula
+
+_TRANSPOSE_TILE = 60 * 60
+
+
+@WORKSPACE["cpu"].default
+def _pointwise(op: Op) -> Formula | None:
+    return _promotion if torch.Tag.pointwise in op.tags else None
+
+
+def _promotion(call: Call) -> int:
+    masks = [call.get(name) for name in ("condition", "mask")]
+    operands = [tensor for tensor in tensors_in(call.args) if not any(tensor is mask for mask in masks)]
+    results = call.outputs
+    if not operands or not results or len({tensor.dtype for tensor in (*operands, results[0])}) == 1:
+        return 0
+    result, common = results[0], _common_dtype(call, operands)
+    if not (common.is_floating_point or common.is_complex) and result.dtype != torch.bool:
+        common = torch.promote_types(common, result.dtype)
+    # A result that overwrites a narrower operand is computed in the common dtype too.
+    staged = cast(result, common) if result.dtype == operands[0].dtype != torch.bool else 0
+    is_written = str(call.op).split(".")[1].endswith("_")
+    return sum(cast(tensor, common) for tensor in operands) + staged * is_written
+
+
+def _common_dtype(call: Call, operands: list[Tensor]) -> torch.dtype:
+    """Numbers and 0-D tensors promote only to a higher kind, as from integer to floating point."""
+    shaped = [tensor.dtype for tensor in operands if tensor.dim()] or [operands[0].dtype]
+    common = functools.reduce(torch.promote_types, shaped)
+    other = call.get("other")
+    for scalar in (*(tensor for tensor in operands if not tensor.dim()), other):
+        if isinstance(scalar, (Tensor, int, float, complex)):
+            common = torch.result_type(torch.empty(1, dtype=common, device="meta"), scalar)
+    return common
+
+
+@workspace("aten.gelu_backward.default")
+def _gelu_backward(call: Call) -> int:
+    data = call["self"]
+    if call["approximate"] == "none" and data.is_contiguous() and onednn_supports(data.dtype):
+        return copied(call["grad_output"]) + copied(call.result)
+    return _promotion(call)
+
+
+@workspace(*aten("isinf"))
+def _is_infinite(call: Call) -> int:
+    return nbytes(call["self"]) * call["self"].is_floating_point()
+
+
+@workspace("aten.native_dropout_backward.default")
+def _dropout_backward(call: Call) -> int:
+    return nbytes(call.result)
+
+
+@workspace(*aten("clone.default _to_copy.default copy_.default"))
+def _transposing_copy(call: Call) -> int:
+    source, target = call.get("src", call["self"]), call.result
+    transposes = (
+        isinstance(source, Tensor)
+        and source.dim() == 2
+        and source.stride() == (1, source.shape[0])
+        and (source.shape, source.dtype) == (target.shape, target.dtype)
+        and target.is_contiguous()
+        and not source.is_contiguous()
+    )
+    return _TRANSPOSE_TILE * target.element_size() if transposes and target.numel() >= _TRANSPOSE_TILE else 0
+
+
+@workspace(*aten("prod cumsum cumprod nansum any all"))
+def _cast_to_result(call: Call) -> int:
+    return cast(call["self"], call.result.dtype)
+
+
+@workspace(*aten("linalg_vector_norm norm"))
+def _norm(call: Call) -> int:
+    return cast(call["self"], call.get("dtype") or call["self"].dtype)
+
+
+def _reduces_one_run(tensor: Tensor, dims: Iterable[int] | None) -> bool:
+    """Whether the reduced dimensions merge into one."""
+    reduced = (dims or range(tensor.dim())) if tensor.dim() else ()
+    axes = sorted((tensor.stride(dim), tensor.shape[dim]) for dim in reduced if tensor.shape[dim] > 1)
+    return all(stride * size == outer for (stride, size), (outer, _) in pairwise(axes))
+
+
+@workspace("aten.sum")
+def _sum(call: Call) -> int:
+    data, result = call["self"], call.result
+    if is_16_bit(result) and not _reduces_one_run(data, call.get("dim")):
+        return cast(data, result.dtype) + cast(data, torch.float32) + widened(result)
+    return cast(data, result.dtype)
+
+
+@workspace("aten.mean")
+def _mean(call: Call) -> int:
+    result = call.result
+    return cast(call["self"], torch.float32 if is_16_bit(result) else result.dtype) + widened(result)
+
+
+@workspace("aten.logsumexp")
+def _log_sum_exp(call: Call) -> int:
+    return int(call["self"].numel() * call.result.element_size() + nbytes(call.result))
+
+
+@workspace("aten.count_nonzero")
+def _count_nonzero(call: Call) -> int:
+    return (
+        0 if call.get("dim") in (None, []) else int(call["self"].numel() * (1 + call.result.element_size()))
+    )
+
+
+@workspace(*aten("argmax argmin"))
+def _flattening(call: Call) -> int:
+    return copied(call["self"]) if call["dim"] is None else 0
+
+
+@workspace(*aten("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"))
+def _softmax(call: Call) -> int:
+    return sum(map(copied, tensors_in(call.args)))
+
+
+@workspace("aten._safe_softmax")
+def _safe_softmax(call: Call) -> int:
+    data = call["self"]
+    # Rows that are all -inf are found through a mask of the whole input.
+    masks = data.numel() + data.numel() // max(1, data.shape[call["dim"]] if data.dim() else 1)
+    return int(max(cast(data, call.result.dtype) + copied(data), masks))

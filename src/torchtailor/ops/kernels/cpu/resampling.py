@@ -1,0 +1,87 @@
+"""Pooling, upsampling and padding, whose kernels read only dense tensors."""
+
+import torch
+from torch import Tensor
+
+from torchtailor.ops.call import Call, tensors_in
+from torchtailor.ops.kernels.cpu.sizes import (
+    aten,
+    channels_last,
+    copied,
+    layout_of,
+    nbytes,
+    new,
+    outputs,
+    workspace,
+)
+
+_POOLS = (
+    "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d"
+)
+_MAX_POOLS = "max_pool2d_with_indices max_pool3d_with_indices"
+_PADS = " ".join(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3))
+_NEAREST = "upsample_nearest2d _upsample_nearest_exact2d"
+_UPSAMPLING = (
+    f"{_NEAREST} upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact3d"
+    " upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"
+)
+# An output whose height and width add up to no more than this is computed channels-last.
+_SMALL_OUTPUT = 128
+
+
+def _backward(names: str) -> list[str]:
+    return [f"{name}_backward" for name in aten(names)]
+
+
+@workspace(*aten(f"{_POOLS} {_MAX_POOLS} {_PADS} pixel_shuffle pixel_unshuffle channel_shuffle"))
+def _dense_input(call: Call) -> int:
+    return copied(call[0], layout_of(call[0]))
+
+
+@workspace(
+    *aten("fractional_max_pool2d fractional_max_pool3d im2col col2im narrow_copy grid_sampler_2d_backward")
+)
+def _contiguous_input(call: Call) -> int:
+    return copied(call[0])
+
+
+@workspace(*_backward(f"{_MAX_POOLS} {_POOLS} {_PADS} {_UPSAMPLING}"))
+def _dense_gradients(call: Call) -> int:
+    """The incoming gradient sets the layout; a result laid out otherwise is computed in a copy."""
+    gradient = call[0]
+    return sum(
+        copied(tensor, layout_of(gradient))
+        for tensor in tensors_in([gradient, call.get("indices"), call.result])
+    )
+
+
+@workspace(*(f"{name}.default" for name in aten(f"{_NEAREST} upsample_bilinear2d")))
+def _upsample(call: Call) -> int:
+    image, result = call["self"], call.result
+    layout = channels_last(4)
+    if sum(result.shape[2:]) <= _SMALL_OUTPUT or (
+        "bilinear" in str(call.op) and image.shape[1] == 3 and torch.get_num_threads() == 1
+    ):
+        return copied(image, layout) + copied(result, layout)
+    return 0
+
+
+@workspace(*aten("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default"))
+def _antialiased_upsample(call: Call) -> int:
+    """The width is resampled first, at the input's height."""
+    image, result = call["self"], call.result
+    both_change = all(
+        before != after for before, after in zip(image.shape[2:], result.shape[2:], strict=True)
+    )
+    return int(nbytes(result) // result.shape[2] * image.shape[2]) if both_change else 0
+
+
+@outputs("aten.max_unpool2d.default")
+def _unpooled(call: Call) -> Tensor:
+    result = call.op(*call.args, **call.kwargs)
+    return new(result.shape, result.dtype, layout_of(call["self"]))
+
+
+@outputs("aten.fractional_max_pool3d_backward.default")
+def _input_gradient(call: Call) -> Tensor:
+    return new(call["self"].shape, call["self"].dtype)
