@@ -1,0 +1,1 @@
+"""Models as ATen graphs, and the analyses of them that passes share."""

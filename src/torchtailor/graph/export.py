@@ -1,0 +1,269 @@
+"""One call of a module, as a flat graph of ATen ops that are not decomposed."""
+
+import contextlib
+import re
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from torchtailor._torch import export as private
+from torchtailor.errors import TraceError
+from torchtailor.graph.origin import Locator, origin, user_line
+from torchtailor.graph.state import MISSING, Slot, borrowed, contents, model_tensors
+from torchtailor.graph.structure import Constant, Flat, Structure, build, flatten
+
+Keywords = Mapping[str, Any] | None
+
+
+class ExportError(TraceError):
+    """`module` is the path of the innermost module that was running."""
+
+    def __init__(self, message: str, module: str = "") -> None:
+        super().__init__(message)
+        self.module = module
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The graph takes `constants`, `state` and `inputs`, in this order, and returns a tuple of tensors.
+
+    It holds no weights, and is right only for calls that it `matches`. Every node has `meta["val"]`, and
+    every placeholder `meta["kind"]`: "constant", "parameter", "buffer", "attribute" or "input".
+    """
+
+    graph_module: GraphModule
+    constants: dict[Node, Tensor]
+    """Tensors that the code wrote out, or reached outside the model."""
+    state: dict[Node, Slot]
+    """The model's tensors. A tied one appears once, under its first name."""
+    inputs: tuple[Node, ...]
+    """The distinct tensors among the arguments."""
+    hooked: tuple[str, ...]
+    """Submodules with forward hooks: the graph has their arithmetic, but not their other effects."""
+    _arguments: Hashable
+    _model: Hashable
+    _result: Structure
+    _changed_arguments: tuple[int, ...]
+    _overwritten: dict[Slot, Constant | None]
+
+    def matches(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> bool:
+        """Whether shapes, dtypes, ties, flags and all other arguments are as they were at the export.
+
+        Devices, the grad mode and autocast are for the caller to compare.
+        """
+        return (
+            signature(args, kwargs) == self._arguments
+            and _model_signature(model) == self._model
+            and all(
+                old == _guard(slot.table(model).get(slot.attribute, MISSING))
+                for slot, old in self._overwritten.items()
+            )
+        )
+
+    def bind(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> list[Tensor]:
+        """The graph's arguments for this call, one for each placeholder."""
+        state = (getattr(model.get_submodule(slot.module), slot.attribute) for slot in self.state.values())
+        return [*self.constants.values(), *state, *_flatten_call(args, kwargs).tensors]
+
+    def run(
+        self,
+        model: nn.Module,
+        args: Any = (),
+        kwargs: Keywords = None,
+        graph: Callable[..., Sequence[Tensor]] | None = None,
+    ) -> Any:
+        """`model(*args, **kwargs)`, computed by `graph` or else by the exported one.
+
+        Like the model, it updates a cache among the arguments and assigns the model's attributes.
+        """
+        tensors = self.bind(model, args, kwargs)
+        results = (graph or self.graph_module)(*tensors)
+        tensors = [*tensors[len(self.constants) :], *results]
+        objects = _flatten_call(args, kwargs).objects
+        (output, assigned), _ = build(self._result, tensors, objects, self._changed_arguments)
+        for slot, value in zip(self._overwritten, assigned, strict=True):
+            if value is MISSING:
+                slot.table(model).pop(slot.attribute, None)
+            else:
+                slot.table(model)[slot.attribute] = value
+        return output
+
+
+def export(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Keywords = None,
+    *,
+    train: bool | None = None,
+    autocast: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> Exported:
+    """Reads no values, allocates no activations and leaves the model and the arguments as they were.
+
+    `train` is a step's; `None` keeps the present flags and grad mode. Autocast, given here or already on,
+    shows in the values' dtypes but adds no nodes: run the graph under it too. `meta` tensors stand for
+    tensors on `device`, which by default is where the others are, or the CPU.
+    """
+    with borrowed(model):
+        if train is not None and not (train and model.training):
+            model.train(train)
+        capture = _Capture(model, _flatten_call(args, kwargs))
+        tensors = [*capture.state.values(), *capture.call.tensors]
+        place = torch.device(device or next((t.device for t in tensors if not t.is_meta), "cpu"))
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled() if train is None else train),
+            torch.autocast(place.type, autocast) if autocast else contextlib.nullcontext(),
+        ):
+            program = capture.export(private.fake_like(tensors, place))
+        return _package(program, capture)
+
+
+def signature(args: Any = (), kwargs: Keywords = None) -> Hashable:
+    """Equal for two calls that differ only in their tensors' values and devices: a key for caches."""
+    return _describe(_flatten_call(args, kwargs))
+
+
+def _flatten_call(args: Any, kwargs: Keywords) -> Flat:
+    positional = (args,) if isinstance(args, Tensor) else tuple(args)
+    return flatten((positional, tuple((kwargs or {}).items())))
+
+
+def _describe(flat: Flat) -> Hashable:
+    return flat.structure, tuple((t.shape, t.stride(), t.dtype, t.requires_grad) for t in flat.tensors)
+
+
+def _model_signature(model: nn.Module) -> Hashable:
+    state = model_tensors(model)
+    return tuple(state), _describe(flatten(tuple(state.values()))), tuple(m.training for m in model.modules())
+
+
+def _guard(value: Any) -> Constant | None:
+    return None if isinstance(value, Tensor) else Constant(value)
+
+
+class _Capture:
+    """Runs the model as a function of tensors, its own among them, and notes what else it did."""
+
+    def __init__(self, model: nn.Module, call: Flat) -> None:
+        self.model, self.call, self.locator = model, call, Locator(model)
+        self.slots = model_tensors(model)
+        first = {id(tensor): slot for slot, tensor in reversed(self.slots.items())}
+        self.state = {slot: tensor for slot, tensor in self.slots.items() if first[id(tensor)] == slot}
+
+    def export(self, fakes: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
+        trace = self._trace
+
+        class Function(nn.Module):
+            def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+                return trace(tensors)
+
+        try:
+            with private.quiet():
+                program = torch.export.export(Function(), (fakes,), strict=False)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise self._explain(error) from error
+        if (found := self.locator.custom_backward) and torch.is_grad_enabled():
+            path = found.calls[-1].path if found.calls else ""
+            raise self._error(path, found.source, "a graph would lose this autograd.Function's backward")
+        return program
+
+    def _trace(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        twins = dict(zip(map(id, self.state.values()), tensors, strict=False))
+        inputs = tensors[len(self.state) :]
+        (args, keywords), objects = build(self.call.structure, inputs)
+        before = flatten((), tensors, objects).structure
+        self.locator.entry = sys._getframe()
+        with borrowed(self.model) as snapshot, private.watch_tracer(self.locator.mark, self.locator.inside):
+            original = contents(self.model)
+            for slot, tensor in self.slots.items():
+                slot.table(self.model)[slot.attribute] = twins[id(tensor)]
+            old = contents(self.model)
+            try:
+                output = self.model(*args, **dict(keywords))
+            except Exception as error:
+                private.drop_partial_graph(error)
+                raise self._explain(error) from error
+            if names := snapshot.changed_containers():
+                raise self._error("", "", f"its forward pass adds to or changes `{names[0]}`")
+            assigned = _assignments(old, contents(self.model))
+            after = flatten((output, tuple(assigned.values())), tensors, objects)
+        self.result = after.structure
+        self.overwritten = {slot: _guard(original.get(slot, MISSING)) for slot in assigned}
+        self.changed = tuple(i for i, record in enumerate(before.records) if record != self.result.records[i])
+        return tuple(after.tensors[len(tensors) :])
+
+    def _explain(self, error: Exception) -> ExportError:
+        source = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+        if "DataDependent" in type(error).__name__:
+            cause = "what it does next depends on a tensor's values (torch.where and torch.cond do export)"
+        return self._error(self.locator.failures.get(error, ""), source, cause)
+
+    def _error(self, path: str, source: str, cause: str) -> ExportError:
+        name = type(self.model.get_submodule(path)).__name__
+        where = f"module {path!r} ({name})" if path else name
+        return ExportError(
+            f"Cannot export {where}: {cause}."
+            + (f"\n  at {source}" if source else "")
+            + "\nCheck that the model runs on these inputs; if it does, pass a submodule without this code.",
+            path,
+        )
+
+
+def _assignments(old: dict[Slot, Any], new: dict[Slot, Any]) -> dict[Slot, Any]:
+    values = {slot: (old.get(slot, MISSING), new.get(slot, MISSING)) for slot in {**old, **new}}
+    return {slot: after for slot, (before, after) in values.items() if after is not before}
+
+
+def _package(program: torch.export.ExportedProgram, capture: _Capture) -> Exported:
+    graph_module, model = program.graph_module, capture.model
+    placeholders = graph_module.graph.find_nodes(op="placeholder")
+    specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    constants: dict[Node, Any] = {node: program.constants[spec.target] for node, spec in specs if spec.target}
+    rest = placeholders[len(constants) :]
+    state = dict(zip(rest, capture.state, strict=False))
+    for node in placeholders:
+        kind = node.meta["kind"] = (
+            state[node].kind if node in state else "constant" if node in constants else "input"
+        )
+        name = f"{kind[0]}_{state[node].name}" if node in state else f"{kind}_0"
+        private.rename_placeholder(node, re.sub(r"\W", "_", name, flags=re.ASCII))
+    _tidy(graph_module)
+    return Exported(
+        graph_module,
+        constants,
+        state,
+        tuple(rest[len(state) :]),
+        tuple(path for path, module in model.named_modules() if path and private.has_hooks(module)),
+        _describe(capture.call),
+        _model_signature(model),
+        capture.result,
+        capture.changed,
+        capture.overwritten,
+    )
+
+
+def _tidy(graph_module: GraphModule) -> None:
+    """Drop export's checks of dtypes, and give each autocast or no-grad region the origin of its first op."""
+    for node in list(graph_module.graph.nodes):
+        if str(node.target) == "aten._assert_tensor_metadata.default":
+            graph_module.graph.erase_node(node)
+        elif str(node.target) == "aten.detach_.default" and "lift_fresh" in str(node.args[0].target):
+            node.replace_all_uses_with(node.args[0])  # `torch.tensor` leaves this false write behind.
+            graph_module.graph.erase_node(node)
+        elif node.op == "get_attr" and isinstance(body := getattr(graph_module, node.target), GraphModule):
+            _tidy(body)
+            if first := next((inner for inner in body.graph.nodes if inner.op == "call_function"), None):
+                for user in (node, *node.users):
+                    user.meta.setdefault("origin", origin(first))
+        elif "origin" not in node.meta and node.op == "call_function" and node.all_input_nodes:
+            node.meta["origin"] = origin(node.all_input_nodes[0])
+    graph_module.recompile()

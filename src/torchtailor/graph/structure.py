@@ -1,0 +1,168 @@
+"""Take the tensors out of any Python value, and put others back.
+
+Pytrees stop at classes that nobody registered, such as transformers' caches, and cannot say that a call
+changed its arguments. This goes through plain objects too, and keeps their identity.
+"""
+
+import enum
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Size, Tensor, nn
+
+
+class TensorAt(NamedTuple):
+    tensor: int
+    tag: str = "tensor"
+
+
+class ObjectAt(NamedTuple):
+    record: int
+    tag: str = "object"
+
+
+class TupleOf(NamedTuple):
+    cls: type
+    items: tuple[Any, ...]
+
+
+class Constant:
+    """Any other value. Equal only to one of the same type, so that 1, 1.0 and True differ."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            hash(value)
+        except TypeError:
+            value = repr(value) if isinstance(value, (set, slice)) else id(value)
+        self._key: Hashable = (type(self.value), repr(value) if isinstance(value, float) else value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+Reference = TensorAt | ObjectAt | TupleOf | Constant
+
+
+class Record(NamedTuple):
+    """The contents of a list, a dict or a plain object."""
+
+    cls: type
+    items: tuple[tuple[Any, Reference], ...]
+    attributes: tuple[tuple[str, Reference], ...]
+
+
+class Structure(NamedTuple):
+    """A value without its tensors. Hashable."""
+
+    root: Reference
+    records: tuple[Record, ...]
+
+
+class Flat(NamedTuple):
+    structure: Structure
+    tensors: list[Tensor]
+    """Each once, however often it occurs."""
+    objects: list[Any]
+    """The mutable objects behind `structure.records`."""
+
+
+@functools.cache
+def _is_mutable(cls: Any) -> bool:
+    if issubclass(cls, (list, dict, types.SimpleNamespace)):
+        return True
+    return cls is not object and cls.__new__ is object.__new__ and not issubclass(cls, (nn.Module, enum.Enum))
+
+
+@functools.cache
+def _slots(cls: type) -> tuple[str, ...]:
+    if issubclass(cls, (defaultdict, types.SimpleNamespace)):
+        return ("default_factory",)
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+    return {**slots, **getattr(value, "__dict__", {})}
+
+
+def flatten(value: Any, tensors: Sequence[Tensor] = (), objects: Sequence[Any] = ()) -> Flat:
+    """The given `tensors` and `objects` keep their numbers, and the objects are recorded as they are now."""
+    tensors, objects = list(tensors), list(objects)
+    seen: dict[int, Reference] = {id(tensor): TensorAt(index) for index, tensor in enumerate(tensors)}
+    seen |= {id(known): ObjectAt(index) for index, known in enumerate(objects)}
+
+    def refer(item: Any) -> Reference:
+        if id(item) in seen:
+            return seen[id(item)]
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            return seen.setdefault(id(item), TensorAt(len(tensors) - 1))
+        if _is_mutable(type(item)):  # type: ignore[arg-type]
+            objects.append(item)
+            return seen.setdefault(id(item), ObjectAt(len(objects) - 1))
+        if isinstance(item, tuple) and not isinstance(item, Size):
+            return TupleOf(type(item), tuple(map(refer, item)))
+        return Constant(item)
+
+    def record(item: Any) -> Record:
+        items = item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list) else ()
+        return Record(
+            type(item),
+            tuple((key, refer(child)) for key, child in items),
+            tuple((name, refer(child)) for name, child in _attributes(item).items()),
+        )
+
+    root = refer(value)
+    records = tuple(record(item) for item in objects)  # The list grows as it is read.
+    return Flat(Structure(root, records), tensors, objects)
+
+
+def build(
+    structure: Structure, tensors: Sequence[Tensor], objects: Sequence[Any] = (), stale: Sequence[int] = ()
+) -> tuple[Any, list[Any]]:
+    """The value and its objects. The first records stand for `objects`, of which the `stale` are refilled."""
+    new = range(len(objects), len(structure.records))
+    made = [*objects, *(_blank(structure.records[index].cls) for index in new)]
+
+    def resolve(reference: Reference) -> Any:
+        if isinstance(reference, TupleOf):
+            items = map(resolve, reference.items)
+            return getattr(reference.cls, "_make", reference.cls)(list(items))
+        if isinstance(reference, Constant):
+            return reference.value
+        return tensors[reference.tensor] if isinstance(reference, TensorAt) else made[reference.record]
+
+    for index in (*stale, *new):
+        _, items, attributes = structure.records[index]
+        _fill(made[index], {k: resolve(v) for k, v in items}, {k: resolve(v) for k, v in attributes})
+    return resolve(structure.root), made
+
+
+def _blank(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
+def _fill(target: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> None:
+    if isinstance(target, list):
+        target[:] = items.values()
+    elif isinstance(target, dict):
+        # Subclasses may forbid writes, and an OrderedDict breaks under `dict`'s methods.
+        base: Any = next(cls for cls in type(target).__mro__ if cls.__module__ in ("builtins", "collections"))
+        base.clear(target)
+        for key, item in items.items():
+            base.__setitem__(target, key, item)
+    fields = getattr(target, "__dict__", {})
+    fields.clear()
+    for name, item in attributes.items():
+        if name in _slots(type(target)):
+            object.__setattr__(target, name, item)
+        else:
+            fields[name] = item
