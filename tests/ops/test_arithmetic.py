@@ -8,10 +8,17 @@ import torch.nn.functional as F
 from torch import nn
 
 from support.counting import tally, tally_call, tally_step
+from torchtailor._torch.schema import is_composite, is_dispatched
 from torchtailor.ops.registry import ARITHMETIC
 
 aten = torch.ops.aten
 NEWEST_TORCH = "2.14"
+LIBRARIES = (
+    "torch.nn.attention.varlen",
+    "torch.nn.modules.linear_cross_entropy",
+    "torchvision",
+    "transformers.integrations.moe",
+)
 
 
 def lookup(name):
@@ -38,8 +45,33 @@ def test_every_foreach_op_has_a_rule():
 
 @pytest.mark.skipif(torch.__version__ < NEWEST_TORCH, reason="some ops exist only in the newest torch")
 def test_every_named_op_exists():
-    pytest.importorskip("torchvision")
+    for module in LIBRARIES:
+        pytest.importorskip(module)
     assert [name for name in ARITHMETIC.by_name if lookup(name) is None] == []
+
+
+def plausible(argument):
+    """A value of the argument's type. Tensors are four-dimensional."""
+    kind = str(argument.type)
+    if "Tensor" in kind:
+        return [torch.empty(2, 2, 2, 2)] * 16 if "List" in kind else torch.empty(2, 2, 2, 2)
+    return [0, 1, 2, 3] if "List" in kind else {"weight_stride0": 4}.get(argument.name, 2)
+
+
+def test_rules_read_only_arguments_that_their_ops_have():
+    """Many ops run only on a GPU, where a misspelt name would be found first."""
+    misread = []
+    for name in ARITHMETIC.by_name:
+        packet = lookup(name)
+        for op in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+            if is_dispatched(op) and not is_composite(op):
+                try:
+                    tally_call(op, *map(plausible, op._schema.arguments), result=torch.empty(2, 2, 2, 2))
+                except KeyError as error:
+                    misread.append((str(op), error))
+                except AttributeError:
+                    assert "__torch__" in str(op._schema), "only a packed weight has no stand-in"
+    assert misread == []
 
 
 def test_nothing_is_guessed_about_unknown_ops():
@@ -127,6 +159,22 @@ def test_a_product_of_ones_adds_up_to_its_macs(name):
 def test_grouped_products_of_ones(left, right, offsets):
     inputs = [*ones(left, right), offsets and torch.tensor(offsets, dtype=torch.int32)]
     assert tally(torch._grouped_mm, *inputs).macs == torch._grouped_mm(*inputs).sum()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("multiply", [torch.mm, torch.sparse.mm])
+def test_sparse_products_count_stored_elements(layout, multiply):
+    inputs = torch.ones(5, 6).triu(2).to_sparse(layout=layout), torch.ones(6, 3)
+    assert tally(multiply, *inputs).macs == multiply(*inputs).sum() == 30
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs a newer torch")
+def test_linear_cross_entropy():
+    source, weight = torch.randn(12, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=5)
+    phases = tally_step(F.linear_cross_entropy, source, weight, torch.arange(12) % 9, options=options)
+    assert sum(phase.macs for phase in phases) == 3 * 12 * 4 * 9
 
 
 def test_scaled_products():

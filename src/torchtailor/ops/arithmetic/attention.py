@@ -21,11 +21,11 @@ def _heads_first_scores(call: Call) -> int:
 def _length_first_scores(call: Call) -> int:
     """Tensors are (batch, length, heads, size), or sequences end to end, which count as padded."""
     query, key = call["query"], call["key"]
-    starts = call.get("cum_seq_q", call.get("cu_seqlens_q"))
+    starts = [call.get(name) for name in ("cum_seq_q", "cu_seq_q", "cu_seqlens_q")]
     if elements(starts):
         longest_query = call.get("max_q", call.get("max_seqlen_q"))
         longest_key = call.get("max_k", call.get("max_seqlen_k")) or key.shape[-3]
-        return int((len(starts) - 1) * query.shape[-2] * longest_query * longest_key)
+        return int((elements(starts) - 1) * query.shape[-2] * longest_query * longest_key)
     return int(query.shape[:-1].numel() * key.shape[-3])
 
 
@@ -46,7 +46,7 @@ class _Kernel:
 
     def other_flops(self, call: Call) -> int:
         masked = bool(given(call, *_MASKS) or call.get("is_causal") or call.get("custom_mask_type"))
-        return self.scores(call) * (1 + masked + SOFTMAX + 2 * bool(call["dropout_p"]))
+        return self.scores(call) * (1 + masked + SOFTMAX + 2 * bool(call.get("dropout_p")))
 
     def backward_macs(self, call: Call) -> int:
         query, key, value = call["query"], call["key"], call["value"]
@@ -55,11 +55,13 @@ class _Kernel:
         return self.scores(call) * int(through_scores + through_values)
 
     def backward_other_flops(self, call: Call) -> int:
-        return self.scores(call) * _scores_need_grad(call) * (1 + SOFTMAX_BACKWARD + bool(call["dropout_p"]))
+        return (
+            self.scores(call) * _scores_need_grad(call) * (1 + SOFTMAX_BACKWARD + bool(call.get("dropout_p")))
+        )
 
-    def register(self, forward: str, backward: str) -> None:
-        rule("attention", forward, self.other_flops, macs=self.macs)
-        rule("attention", backward, self.backward_other_flops, macs=self.backward_macs)
+    def register(self, forward: str, backward: str, library: str = "aten") -> None:
+        rule("attention", forward, self.other_flops, macs=self.macs, library=library)
+        rule("attention", backward, self.backward_other_flops, macs=self.backward_macs, library=library)
 
 
 for _name in (
@@ -78,6 +80,7 @@ _Kernel(_length_first_scores).register(
     "_flash_attention_forward _flash_attention_forward_no_dropout_inplace _efficient_attention_forward",
     "_flash_attention_backward _efficient_attention_backward",
 )
+_Kernel(_length_first_scores).register("_varlen_attn _varlen_attn_out", "_varlen_attn_backward", "torch_attn")
 
 
 def _block_macs(query: Tensor, key: Tensor) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchtailor._torch.sparse import stored_elements
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.registry import ARITHMETIC, Arithmetic, Family, Formula
 
@@ -22,7 +23,7 @@ def rule(
 
 def elements(value: Any) -> int:
     """Of a tensor or a list of them, so that a formula also serves an op's `foreach` form."""
-    return sum(tensor.numel() for tensor in tensors_in(value))
+    return sum(map(stored_elements, tensors_in(value)))
 
 
 def output_elements(call: Call) -> int:

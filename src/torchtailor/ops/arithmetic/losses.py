@@ -1,6 +1,7 @@
 """Losses that have a kernel of their own. Each costs the same whatever its reduction."""
 
-from torchtailor.ops.arithmetic.formulas import per_input, rule
+from torchtailor.ops.arithmetic.formulas import given, per_input, rule
+from torchtailor.ops.arithmetic.reductions import SOFTMAX, SOFTMAX_BACKWARD
 from torchtailor.ops.call import Call
 
 _FORWARD_AND_BACKWARD_PER_ELEMENT = {
@@ -29,3 +30,25 @@ def _ctc(call: Call) -> int:
 
 rule("reduction", "_ctc_loss _cudnn_ctc_loss miopen_ctc_loss", _ctc)
 rule("reduction", "_ctc_loss_backward", lambda call: 2 * _ctc(call))
+
+
+def _logits(call: Call) -> int:
+    return len(call["input"]) * len(call["linear_weight"])
+
+
+def _gradients(call: Call) -> int:
+    """The reduced form of `linear_cross_entropy` takes its gradients during the forward pass."""
+    return sum(call.get(f"compute_{name}_grad", False) for name in ("input", "linear_weight"))
+
+
+def _linear_cross_entropy(call: Call) -> int:
+    return _logits(call) * (given(call, "linear_bias") + SOFTMAX + SOFTMAX_BACKWARD * bool(_gradients(call)))
+
+
+rule(
+    "matmul",
+    "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction",
+    _linear_cross_entropy,
+    macs=lambda call: _logits(call) * call["input"].shape[-1] * (1 + _gradients(call)),
+    library="torch_nn",
+)

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchtailor.ops.arithmetic.formulas import bias_flops, elements, output_elements, per_output, rule
+from torchtailor.ops.arithmetic.formulas import (
+    bias_flops,
+    elements,
+    needs_grad,
+    output_elements,
+    per_output,
+    rule,
+)
 from torchtailor.ops.call import Call
 from torchtailor.ops.registry import Formula
 
@@ -18,6 +25,18 @@ def _inner_size(left: Tensor) -> int:
 def product(left: int = 0) -> Formula:
     """Each element of the result is a dot product along the last dimension of argument `left`."""
     return lambda call: output_elements(call) * _inner_size(call[left])
+
+
+def _matrices(left: int = 0) -> Formula:
+    """Like `product`, where either factor may be sparse: only its stored elements are multiplied."""
+
+    def macs(call: Call) -> int:
+        total = call.result.numel() * call[left].shape[-1]
+        for factor in (call[left], call[left + 1]):
+            total = total * elements(factor) // max(factor.numel(), 1)
+        return int(total)
+
+    return macs
 
 
 def _added(call: Call) -> int:
@@ -49,13 +68,22 @@ def _bias_backward(call: Call) -> int:
     return elements(call["grad_output"]) if call["output_mask"][2] else 0
 
 
-rule("matmul", "mm bmm mv dot vdot matmul _int_mm", macs=product())
-rule("matmul", "addmm addmv baddbmm", _added, macs=product(1))
+rule("matmul", "mm bmm mv hspmm", macs=_matrices())
+rule("matmul", "dot vdot matmul _int_mm", macs=product())
+rule("matmul", "addmm addmv baddbmm _sparse_addmm", _added, macs=_matrices(1))
+rule("matmul", "sparse_sampled_addmm", _added, macs=product(1))
 rule("matmul", "_addmm_activation", _added_and_activated, macs=product(1))
 rule("matmul", "addbmm", _added, macs=lambda call: len(call["batch1"]) * product(1)(call))
 rule("matmul", "addr", _added, macs=per_output(1))
 rule("matmul", "linear mkldnn_linear _scaled_mm _scaled_mm_v2", bias_flops, macs=product())
 rule("matmul", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2", bias_flops, macs=_grouped)
+rule("matmul", "grouped_mm_fallback", macs=_grouped, library="transformers")
+rule(
+    "matmul",
+    "grouped_mm_fallback_backward",
+    macs=lambda call: _grouped(call) * (needs_grad(call["input"]) + needs_grad(call["weight"])),
+    library="transformers",
+)
 rule("matmul", "_foreach_mm", macs=_pairwise)
 rule("matmul", "linear_backward mkldnn_linear_backward", _bias_backward, macs=_linear_backward)
 rule("matmul", "matmul_backward", macs=lambda call: sum(call["mask"]) * elements(call[0]) * call[1].shape[-1])
