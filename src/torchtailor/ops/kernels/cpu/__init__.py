@@ -8,6 +8,7 @@ from torchtailor.ops.kernels.cpu import (
     losses,
     matmul,
     norms,
+    quantized,
     recurrent,
     resampling,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "losses",
     "matmul",
     "norms",
+    "quantized",
     "recurrent",
     "resampling",
 ]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchtailor.ops.call import Call
+from torchtailor.ops.kernels.cpu.indexing import masked_select_peak
 from torchtailor.ops.kernels.cpu.sizes import (
-    INDEX,
     Ledger,
     accumulator_size,
     copied,
@@ -98,15 +98,29 @@ def _attend(batch: _Batch, ledger: Ledger, mask: Tensor | None, need_weights: bo
         ledger.borrow(scores, mask.numel() * (mask.dtype != torch.bool))
     ledger.free(0 if need_weights else scores)
     if batch.nested:
-        ledger.borrow(batch.padded, _unpadding(batch.padded // batch.size))
+        ledger.borrow(batch.padded, _unpadding(batch.padded // batch.size, batch.packed()))
     ledger.borrow(batch.packed(), batch.packed())
     ledger.hold(batch.packed())
     ledger.free(3 * batch.padded)
 
 
-def _unpadding(elements: int) -> int:
-    """Padding is dropped by `masked_select`, which counts its mask in 64 bits. The mask exists twice."""
-    return elements * (INDEX + 2)
+def _unpadding(elements: int, packed: int) -> int:
+    """Padding is dropped by `masked_select`, with a mask that exists in pieces and stacked."""
+    return 2 * elements + masked_select_peak(elements, packed)
+
+
+@workspace("aten._nested_tensor_from_mask")
+def _nesting(call: Call) -> int:
+    data, packed = call[0], _Batch.of(call, heads=1).packed()
+    return copied(data) + _unpadding(data.numel(), packed) - packed
+
+
+@workspace("aten.to_padded_tensor")
+def _padding(call: Call) -> int:
+    """The sequences are padded one by one and stacked, and the stack is padded to the size asked for."""
+    if call[0].dim() != 3:
+        return nbytes(call.result)
+    return _Batch.of(call, heads=1).padded * (2 if call["output_size"] else 1)
 
 
 def _check_features(call: Call) -> None:

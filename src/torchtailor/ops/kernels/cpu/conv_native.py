@@ -69,7 +69,7 @@ def _group_slice(conv: Convolution, size: int) -> int:
 
 def _columns(conv: Convolution) -> int:
     """One image's patches."""
-    if conv.is_pointwise and not (conv.transposed or conv.is_dilated):
+    if conv.is_pointwise and not conv.is_dilated:
         return 0
     channels, positions = (
         (conv.out_channels, conv.in_size) if conv.transposed else (conv.in_channels, conv.out_size)
@@ -79,4 +79,5 @@ def _columns(conv: Convolution) -> int:
 
 def _forward_columns(conv: Convolution) -> int:
     whole_batch = not conv.is_3d if conv.transposed else not conv.is_dilated
-    return _columns(conv) * (conv.batch if whole_batch else 1)
+    columns = _columns(conv) or conv.transposed * conv.output_bytes() // conv.batch
+    return columns * (conv.batch if whole_batch else 1)

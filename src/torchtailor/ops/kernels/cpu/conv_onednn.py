@@ -16,8 +16,9 @@ def forward(conv: Convolution, ledger: Ledger) -> None:
     mirror = conv.mirrored()
     kernel = data_kernel(mirror)
     # Only the channels-last kernels add a bias themselves; the others go through a buffer.
-    buffer = 0 if kernel.channels_last else kernel.input or mirror.input_bytes()
-    _compute_input(mirror, ledger, buffer)
+    buffer = kernel.input or mirror.input_bytes() if conv.biased and not kernel.channels_last else 0
+    ledger.borrow(buffer, kernel.output, kernel.weight, kernel.scratch, kernel.input or mirror.input_bytes())
+    _compute_input(mirror, ledger)
 
 
 def backward(
@@ -36,9 +37,9 @@ def _compute_output(conv: Convolution, ledger: Ledger) -> None:
     _run(conv, kernel, ledger, kernel.input, kernel.output, conv.output_bytes())
 
 
-def _compute_input(conv: Convolution, ledger: Ledger, buffer: int = 0) -> None:
+def _compute_input(conv: Convolution, ledger: Ledger) -> None:
     kernel = data_kernel(conv)
-    _run(conv, kernel, ledger, kernel.output + buffer, kernel.input, conv.input_bytes())
+    _run(conv, kernel, ledger, kernel.output, kernel.input, conv.input_bytes())
 
 
 def _run(conv: Convolution, kernel: Kernel, ledger: Ledger, source: int, laid_out: int, result: int) -> None:
@@ -57,11 +58,5 @@ def _compute_weight(conv: Convolution, ledger: Ledger) -> None:
     weight = conv.weight_bytes()
     laid_out = kernel.weight or weight
     ledger.borrow(kernel.input, kernel.output, kernel.scratch, laid_out)
-    ledger.borrow(
-        laid_out,
-        weight,
-        weight
-        if conv.is_channels_last and conv.group_in * conv.out_channels * conv.dtype.itemsize != weight
-        else 0,
-    )
+    ledger.borrow(laid_out, weight, weight * conv.is_channels_last)
     ledger.hold(weight)

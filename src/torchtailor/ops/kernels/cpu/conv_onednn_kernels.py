@@ -31,9 +31,9 @@ class Kernel:
 
 
 def forward_kernel(conv: Convolution) -> Kernel:
-    if conv.is_channels_last or (conv.is_depthwise and conv.is_3d):
-        return _batched_matmul(conv, conv.group_out, conv.group_in, 2 * _PAGE)
-    if conv.is_depthwise:
+    if conv.is_channels_last or (conv.is_depthwise and conv.is_3d and not conv.is_dilated):
+        return _batched_matmul(conv, conv.group_out, conv.group_in)
+    if conv.is_depthwise and not conv.is_3d:
         return _depthwise(conv) if conv.padding[-1] <= _vector() // 2 else _unfolding_forward(conv)
     if _is_one_by_one(conv):
         return _blocked(conv, scratch=_subsampled(conv))
@@ -54,11 +54,10 @@ def data_kernel(conv: Convolution) -> Kernel:
     """For the gradient of the input."""
     if conv.is_depthwise and not (conv.is_dilated or conv.is_3d):
         return _depthwise(conv)
-    if conv.is_strided and not conv.is_dilated and (conv.groups == 1 or conv.is_channels_last):
-        padded_image = round_up(conv.group_out * prod(conv.out_size) * conv.dtype.itemsize, 4 * _PAGE)
-        return _batched_matmul(conv, conv.group_in, conv.group_out, padded_image + 5 * _PAGE)
+    if conv.is_strided and not conv.is_dilated and (conv.groups == 1 or conv.group_out > _vector()):
+        return _batched_matmul(conv, conv.group_in, conv.group_out, _strided_buffers(conv))
     if conv.is_channels_last and not conv.is_strided:
-        return _batched_matmul(conv, conv.group_in, conv.group_out, 2 * _PAGE)
+        return _batched_matmul(conv, conv.group_in, conv.group_out)
     strides_fit = len(set(conv.stride[-2:])) == 1 and not (conv.is_3d and conv.stride[0] > 1)
     if (
         _groups_fill_vectors(conv)
@@ -142,19 +141,8 @@ def _blocked(conv: Convolution, plain_input: bool = False, scratch: int = 0) -> 
     weight = conv.weight_bytes(taken * made)
     if conv.is_channels_last:
         return Kernel(weight=weight, scratch=scratch)
-    image = (
-        0
-        if plain_input
-        else _reordered(conv.input_bytes(taken * conv.groups), conv.input_bytes(), conv.in_size)
-    )
-    return Kernel(
-        image, weight, _reordered(conv.output_bytes(made), conv.output_bytes(), conv.out_size), scratch
-    )
-
-
-def _reordered(size: int, plain: int, extent: tuple[int, ...]) -> int:
-    """An image of one pixel is the same in every layout."""
-    return 0 if size == plain and prod(extent) == 1 else size
+    image = 0 if plain_input else conv.input_bytes(taken * conv.groups)
+    return Kernel(image, weight, conv.output_bytes(made), scratch)
 
 
 def _depthwise(conv: Convolution) -> Kernel:
@@ -164,20 +152,28 @@ def _depthwise(conv: Convolution) -> Kernel:
     return Kernel(conv.input_bytes(channels), conv.weight_bytes(channels), conv.output_bytes(channels))
 
 
-def _batched_matmul(conv: Convolution, made: int, summed: int, scratch: int) -> Kernel:
+def _batched_matmul(conv: Convolution, made: int, summed: int, buffers: int = 0) -> Kernel:
     """`made` and `summed` are the channels of a group that it writes and that it reduces over."""
-    filters = round_up(conv.groups, _vector()) if conv.is_depthwise else conv.groups * summed * _tiled(made)
-    return Kernel(
-        conv.input_bytes() if conv.in_channels > 1 and prod(conv.in_size) > 1 else 0,
-        conv.weight_bytes(filters),
-        conv.output_bytes() if conv.out_channels > 1 and prod(conv.out_size) > 1 else 0,
-        scratch * torch.get_num_threads(),
-        channels_last=True,
-    )
+    filters = conv.groups * summed * round_up(made, _vector())
+    weight = conv.weight_bytes(round_up(conv.groups, _vector()) if conv.is_depthwise else filters)
+    # Each thread also has a page of addresses.
+    scratch = 0 if conv.is_depthwise else _PAGE + (_PAGE + buffers) * torch.get_num_threads()
+    if conv.is_channels_last:
+        return Kernel(weight=weight, scratch=scratch, channels_last=True)
+    # An image of one channel or one pixel is channels-last already.
+    image = conv.input_bytes() if conv.in_channels > 1 and prod(conv.in_size) > 1 else 0
+    result = conv.output_bytes() if conv.out_channels > 1 and prod(conv.out_size) > 1 else 0
+    return Kernel(image, weight, result, scratch, channels_last=True)
 
 
-def _tiled(channels: int) -> int:
-    return round_up(channels, _vector())
+def _strided_buffers(conv: Convolution) -> int:
+    """One thread's padded copy of an image's gradient, and its rows where the stride leaves a remainder."""
+    axes = zip(conv.out_size, conv.kernel, conv.padding, conv.stride, strict=True)
+    padded = prod(size + 2 * (max(0, width - 1 - pad) // step) for size, width, pad, step in axes)
+    width, step = conv.in_size[-1], conv.stride[-1]
+    rows = round_up(width, step) * step * conv.in_channels if width % step else 0
+    elements = round_up(padded * conv.out_channels, _PAGE) + round_up(rows, _PAGE)
+    return elements * conv.dtype.itemsize + 3 * _PAGE
 
 
 def _columns(conv: Convolution) -> int:

@@ -31,6 +31,7 @@ class Convolution:
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     transposed: bool
+    biased: bool
     onednn: bool = False
     layout: torch.memory_format = CONTIGUOUS
 
@@ -117,7 +118,7 @@ def describe(call: Call) -> Convolution:
     out_channels = weight.shape[1] * groups if transposed else weight.shape[0]
     conv = Convolution(
         *(image.dtype, image.shape[0], groups, image.shape[1], out_channels),
-        *(in_size, out_size, kernel, stride, padding, dilation, transposed),
+        *(in_size, out_size, kernel, stride, padding, dilation, transposed, call.get("bias") is not None),
     )
     onednn = _uses_onednn(conv, extra)
     return replace(conv, onednn=onednn, layout=_layout(image, weight, onednn))

@@ -18,6 +18,7 @@ from torchtailor.ops.kernels.cpu.sizes import (
 )
 
 _SUM, _MEAN, _MAX = range(3)
+_PARALLEL_GRAIN = 32768
 
 
 @workspace("aten.embedding")
@@ -105,14 +106,20 @@ def _scatter(call: Call) -> int:
     return widened(call.result)
 
 
+def masked_select_peak(elements: int, selected_bytes: int, dense: bool = True) -> int:
+    """The mask is summed in 64 bits before the result exists; in parallel it also gets a prefix sum."""
+    if dense and (elements < _PARALLEL_GRAIN or torch.get_num_threads() == 1):
+        return max(elements * INDEX, selected_bytes)
+    return 2 * elements * INDEX + selected_bytes
+
+
 @workspace("aten.masked_select")
 def _masked_select(call: Call) -> int:
-    elements = torch.broadcast_shapes(call["self"].shape, call["mask"].shape).numel()
-    serial = (
-        call["self"].is_contiguous() and call["mask"].numel() == elements and torch.get_num_threads() == 1
+    data, mask, selected = call["self"], call["mask"], nbytes(call.result)
+    dense = data.shape == mask.shape and data.is_contiguous() and mask.is_contiguous()
+    return (
+        masked_select_peak(torch.broadcast_shapes(data.shape, mask.shape).numel(), selected, dense) - selected
     )
-    # The mask is summed in 64 bits before the result exists; in parallel it also gets a prefix sum.
-    return max(0, elements * INDEX - nbytes(call.result)) if serial else 2 * elements * INDEX
 
 
 @workspace(*aten("masked_scatter masked_scatter_"))

@@ -1,0 +1,47 @@
+"""A whole step's estimated peak beside the real one."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchtailor as tt
+from support.allocator import real_peak
+
+STEPS = {
+    "inference": {},
+    "training": {"train": True},
+    "adamw": {"train": True, "optimizer": torch.optim.AdamW},
+}
+
+ONEDNN_LAYERS = (nn.modules.conv._ConvNd, nn.LSTM)
+
+onednn_as_measured = pytest.mark.xfail(
+    torch.backends.cpu.get_cpu_capability() != "AVX2",
+    reason="the rules for oneDNN's scratch were checked only against its AVX2 kernels",
+    raises=AssertionError,
+    strict=False,
+)
+
+
+def uses_onednn(model):
+    return any(isinstance(module, ONEDNN_LAYERS) for module in model.modules())
+
+
+def tolerance(model):
+    return 0.03 if uses_onednn(model) else 0.01
+
+
+def converted(case, dtype=torch.float32, channels_last=False):
+    """A case of the zoo in another dtype or memory format."""
+    model, args, kwargs = case
+
+    def convert(tensor):
+        tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
+        return tensor.to(memory_format=torch.channels_last) if channels_last and tensor.dim() == 4 else tensor
+
+    model = model.to(dtype, memory_format=torch.channels_last) if channels_last else model.to(dtype)
+    return model, tuple(map(convert, args)), {name: convert(tensor) for name, tensor in kwargs.items()}
+
+
+def estimated_and_real(model, args=(), kwargs=None, **step):
+    return tt.estimate(model, args, kwargs, **step).memory.peak, real_peak(model, args, kwargs, **step)
