@@ -177,23 +177,27 @@ def _union_decoder(*hints: Any) -> Decoder:
     def union(value: Any) -> Any:
         if value is None and optional:
             return None
+        distances = [_distance(hint, value) for hint in members]
         mismatches = []
-        for hint in sorted(members, key=lambda member: _distance(member, value)):
-            try:
-                return _decoder(hint)(value)
-            except Mismatch as mismatch:
-                mismatches.append(mismatch)
+        # A damaged record must not pass for a smaller one, so only the likeliest members are tried.
+        for hint, distance in zip(members, distances, strict=True):
+            if distance == min(distances):
+                try:
+                    return _decoder(hint)(value)
+                except Mismatch as mismatch:
+                    mismatches.append(mismatch)
         raise mismatches[0]
 
     return union
 
 
 def _distance(hint: Any, value: Any) -> int:
-    """How unlike a member of a union a value looks, so that the likeliest is tried first."""
+    """How unlike a member of a union a value looks."""
     origin = typing.get_origin(hint) or hint
     if isinstance(value, dict) and dataclasses.is_dataclass(origin):
         return len(value.keys() ^ set(_written_names(origin)))
-    return 0 if origin is type(value) else 1_000
+    # Among scalars and lists, the first member that accepts the value wins.
+    return 1_000
 
 
 def _bind(hint: Any, bindings: dict[Any, Any]) -> Any:
