@@ -7,21 +7,43 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchtailor.errors import TailorError
+    from torchtailor.errors import BudgetError, PlanError, TailorError
+    from torchtailor.hardware.devices import Device
     from torchtailor.loading import load
     from torchtailor.ops.custom import register_op
+    from torchtailor.passes.plan import Plan
+    from torchtailor.passes.split import split
     from torchtailor.profiling.estimate import estimate
+    from torchtailor.profiling.max_size import max_size
     from torchtailor.report.profile import Profile
 
-__all__ = ["Profile", "TailorError", "estimate", "load", "register_op"]
+__all__ = [
+    "BudgetError",
+    "Device",
+    "Plan",
+    "PlanError",
+    "Profile",
+    "TailorError",
+    "estimate",
+    "load",
+    "max_size",
+    "register_op",
+    "split",
+]
 
 # Imported on first use, so that `--help` and reading a saved file do not wait for torch.
 _HOMES = {
+    "BudgetError": "errors",
+    "Device": "hardware.devices",
+    "Plan": "passes.plan",
+    "PlanError": "errors",
     "Profile": "report.profile",
     "TailorError": "errors",
     "estimate": "profiling.estimate",
     "load": "loading",
+    "max_size": "profiling.max_size",
     "register_op": "ops.custom",
+    "split": "passes.split",
 }
 
 

@@ -11,3 +11,18 @@ class InputError(TailorError, ValueError):
 
 class TraceError(TailorError):
     """The model could not be run or captured with these inputs."""
+
+
+class PlanError(TailorError):
+    """A plan does not suit this model or call, or failed its verification."""
+
+
+class BudgetError(TailorError):
+    """No plan reaches the budget. `minimum` is a budget, in bytes, that succeeds."""
+
+    def __init__(self, message: str, minimum: int) -> None:
+        super().__init__(message, minimum)
+        self.minimum = minimum
+
+    def __str__(self) -> str:
+        return str(self.args[0])

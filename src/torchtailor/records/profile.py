@@ -5,6 +5,7 @@ from typing import Generic, Literal, TypeVar
 
 Shape = tuple[int, ...]
 Phase = Literal["forward", "backward", "optimizer"]
+Bound = Literal["compute", "bandwidth", "launch"]
 Amount = TypeVar("Amount", int, float)
 
 
@@ -71,6 +72,8 @@ class OpCost:
     seconds: float | None
     live: int
     """All the bytes alive during the op, at their highest."""
+    bound: Bound | None = None
+    """What limits its predicted time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,3 +106,5 @@ class ProfileRecord:
     ops: tuple[OpCost, ...]
     uncounted: tuple[str, ...]
     assumptions: tuple[str, ...]
+    peak_flops: float | None = None
+    """The device's highest FLOP/s in the step's main dtype, which utilisation is a share of."""

@@ -1,0 +1,41 @@
+"""Where autograd is, and what it is doing."""
+
+from typing import Any
+
+import torch
+from torch import _C
+
+next_node_number = torch.autograd._get_sequence_nr
+"""The number that this thread's next autograd node will get."""
+
+running_node = _C._current_autograd_node
+"""The node whose backward this thread is in, if any."""
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def accumulated_leaf(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` this node fills, if it is that kind of node."""
+    return node.variable if isinstance(node, _C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def feeds_one_input_twice(node: Any) -> bool:
+    """As the backward of `x * x` does."""
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    return len(set(edges)) < len(edges)
+
+
+def could_be_summed_into(gradient: torch.Tensor) -> bool:
+    """Autograd's test for adding to a gradient in place, less the reference that Python has to its storage."""
+    is_sole_user = _C._storage_Use_Count(gradient.untyped_storage()._cdata) == 2
+    return is_sole_user and torch.ops.aten.is_non_overlapping_and_dense(gradient)
+
+
+def open_checkpoint() -> object | None:
+    """A token for the innermost non-reentrant checkpoint whose forward is running."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook"):
+        return hooks[0]
+    return None

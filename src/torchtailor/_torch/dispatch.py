@@ -1,0 +1,173 @@
+"""Seeing every op that a thread runs.
+
+A `TorchDispatchMode` would do, but torch takes other branches whenever one is active: it sums gradients,
+adds biases and scatters out of place, which changes the memory that we came to measure. A fallback kernel
+on a spare dispatch key is invisible to it. The mode remains for builds of torch that use that key themselves.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import _C
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from torchtailor._torch.schema import Op, is_composite
+
+Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
+
+_SPARE_NAME = "Fake"
+_SPARE_KEY = _C._dispatch_key_parse(_SPARE_NAME)  # type: ignore[attr-defined]
+_SPARE = _C.DispatchKeySet(_SPARE_KEY)
+_AUTOGRAD = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+for _name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
+    _AUTOGRAD = _AUTOGRAD.add(getattr(_C.DispatchKey, _name))
+_SPARE_AND_AUTOGRAD = _SPARE | _AUTOGRAD
+
+# Kept in torch's thread-local state and not Python's, because autograd hands that on to its own threads.
+_HANDLER = "torchtailor.handler"
+
+
+class _SharedFallback:
+    """The fallback kernel is process-wide, so it is registered while any thread has a tap open."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._registration = contextlib.ExitStack()
+
+    def is_available(self) -> bool:
+        with self._lock:
+            return self._users > 0 or not _C._dispatch_has_backend_fallback(_SPARE_KEY)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                library = self._registration.enter_context(torch.library._scoped_library("_", "IMPL"))
+                library.fallback(_fallback, _SPARE_NAME)
+                self._registration.enter_context(_higher_order_ops_pass_through())
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._registration.close()
+
+
+_shared_fallback = _SharedFallback()
+
+
+@contextlib.contextmanager
+def _higher_order_ops_pass_through() -> Iterator[None]:
+    """`cond` and its kin dispatch in Python, where a fallback does not reach. We see the ops inside them."""
+    defaults = torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
+    defaults.append(_SPARE_KEY)
+    for op in list(torch._ops._higher_order_ops.values()):
+        op.fallthrough(_SPARE_KEY)
+    try:
+        yield
+    finally:
+        defaults.remove(_SPARE_KEY)
+        for op in list(torch._ops._higher_order_ops.values()):
+            op.non_fallthrough_keys = op.non_fallthrough_keys.add(_SPARE_KEY)
+
+
+def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite op as torch spells it in C++."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _needs_decomposing(op: Op, args: tuple[Any, ...]) -> bool:
+    # Autograd's key does this as a rule, but `inference_mode` skips that key.
+    return is_composite(op) and not any(isinstance(arg, torch.Tensor) and arg.is_nested for arg in args)
+
+
+def _fallback(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    if _needs_decomposing(op, args):
+        return decompose(op, *args, **kwargs)
+    with _C._ExcludeDispatchKeyGuard(_SPARE_AND_AUTOGRAD), _C.DisableTorchFunction():
+        return _C._get_obj_in_tls(_HANDLER)(op, args, kwargs)
+
+
+class _TapMode(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types:  # let tensor subclasses unwrap themselves first
+            return NotImplemented
+        if _needs_decomposing(func, args):
+            with self:
+                return decompose(func, *args, **kwargs or {})
+        with _C.DisableTorchFunction():
+            return _C._get_obj_in_tls(_HANDLER)(func, args, kwargs or {})
+
+
+def tap_is_invisible() -> bool:
+    """Whether torch runs the very same ops under `tap` as without it."""
+    return _shared_fallback.is_available()
+
+
+def current_handler() -> Handler | None:
+    return _C._get_obj_in_tls(_HANDLER) if _C._is_key_in_tls(_HANDLER) else None
+
+
+@contextlib.contextmanager
+def tap(handler: Handler) -> Iterator[None]:
+    """Have `handler(op, args, kwargs)` run each op of this thread, below autograd. The innermost tap wins."""
+    outer = current_handler()
+    with contextlib.ExitStack() as stack:
+        _C._stash_obj_in_tls(_HANDLER, handler)
+        if outer is None:
+            stack.callback(_C._remove_obj_from_tls, _HANDLER)
+        else:
+            stack.callback(_C._stash_obj_in_tls, _HANDLER, outer)
+        if tap_is_invisible():
+            stack.enter_context(_shared_fallback)
+            stack.enter_context(_C._IncludeDispatchKeyGuard(_SPARE_KEY))
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(_SPARE_KEY, False))  # type: ignore[attr-defined]
+        else:
+            stack.enter_context(_TapMode())
+        yield
+
+
+@contextlib.contextmanager
+def untapped() -> Iterator[None]:
+    """Run ops that no tap and no dispatch mode sees."""
+    with _C._ExcludeDispatchKeyGuard(_SPARE):
+        if _C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Set aside the caller's modes, such as `with torch.device("meta")`. New ones still work."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def overriding(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
+    """Respell composite ops on CPU tensors, above autograd, for the current tap only.
+
+    The registration is process-wide, so the caller must keep two threads from overriding one op at once.
+    """
+    owner = current_handler()
+
+    def gated(op: Op, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            return kernel(*args, **kwargs) if current_handler() is owner else decompose(op, *args, **kwargs)
+
+        return choose
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op, kernel in kernels.items():
+            library.impl(op, gated(op, kernel), "AutogradCPU")
+        yield

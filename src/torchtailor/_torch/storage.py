@@ -1,0 +1,136 @@
+"""Storages without data, and the tensors behind a tensor."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import _C, Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+_CPU = torch.device("cpu")
+QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+# How torch words its refusals to read a storage that has no data.
+NO_DATA_MESSAGES = (
+    "Cannot access data pointer",
+    "unallocated storage",
+    "invalid python storage",
+    "data is not allocated yet",
+)
+
+
+def storage_key(storage: UntypedStorage) -> int:
+    """Unique among the storages that are alive."""
+    return storage._cdata
+
+
+def tensor_on(
+    storage: UntypedStorage, dtype: torch.dtype, offset: int, shape: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    if dtype in QUANTISED:
+        tensor = torch._empty_affine_quantized([0], dtype=dtype, device=_CPU)
+    else:
+        tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    return tensor.set_(storage, offset, shape, stride)
+
+
+def dataless_storage(nbytes: int) -> UntypedStorage:
+    """A CPU storage that claims `nbytes` and holds none. Reading it raises."""
+    storage: UntypedStorage = _C._construct_storage_from_data_pointer(0, _CPU, nbytes)  # type: ignore[assignment]
+    _forbid_reading(storage)
+    return storage
+
+
+def _forbid_reading(storage: UntypedStorage) -> None:
+    _C._set_throw_on_mutable_data_ptr(torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage))
+
+
+def discard_data(storage: UntypedStorage) -> None:
+    """Turn a storage into a dataless one, under all the tensors that view it."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(dataless_storage(storage.nbytes()))
+    else:
+        _forbid_reading(storage)
+
+
+def supply_data(storage: UntypedStorage, data: UntypedStorage) -> None:
+    """The reverse of `discard_data`. It takes the data out of `data`."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(data)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up with each write."""
+    return tensor._version
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that only holds other tensors, as DTensor and torchao's weights do."""
+    return type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor)
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors whose storages hold this one's data: itself, unless it is sparse or a wrapper."""
+    if is_wrapper(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        return [part for item in inner if isinstance(item, Tensor) for part in dense_parts(item)]
+    layout = tensor.layout
+    if layout is torch.strided:
+        return [tensor]
+    if layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def rebuild_wrapper(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    inner = {name: getattr(tensor, name) for name in names}
+    inner = {name: convert(item) if isinstance(item, Tensor) else item for name, item in inner.items()}
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined,no-any-return]
+
+
+def with_class_of(original: Tensor, plain: Tensor) -> Tensor:
+    """`plain` as a leaf of the same class and attributes as `original`."""
+    if isinstance(original, FakeTensor):
+        kind = torch.nn.Parameter if isinstance(original, torch.nn.Parameter) else Tensor
+        return Tensor._make_subclass(kind, plain, original.requires_grad)
+    if is_wrapper(original) or type(original) is Tensor:
+        leaf = plain.requires_grad_(original.requires_grad)
+    else:
+        leaf = Tensor._make_subclass(type(original), plain, original.requires_grad)
+    vars(leaf).update({**vars(original), **vars(leaf)})
+    return leaf
+
+
+def sparse_coo(indices: Tensor, values: Tensor, shape: Sequence[int], *, coalesced: bool) -> Tensor:
+    """Built without reading either part."""
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(  # type: ignore[no-any-return]
+        indices.shape[0],
+        values.dim() - 1,
+        shape,
+        indices,
+        values,
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=_CPU,
+    )._coalesced_(coalesced)
+
+
+def nested_rows(buffer: Tensor, lengths: Sequence[int], width: int) -> Tensor:
+    """A nested tensor of `(length, width)` matrices, packed in a flat `buffer`."""
+    sizes = torch.tensor([[length, width] for length in lengths], device=_CPU)
+    strides = torch.tensor([[width, 1]] * len(lengths), device=_CPU)
+    counts = sizes[:, 0] * width
+    return torch._nested_view_from_buffer(buffer, sizes, strides, counts.cumsum(0) - counts)
+
+
+def nested_sizes(tensor: Tensor) -> list[list[int]]:
+    return tensor._nested_tensor_size().tolist()

@@ -1,0 +1,222 @@
+"""Runs one step on ghosts, and leaves the model as it was."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchtailor._torch.dispatch import overriding, tap_is_invisible
+from torchtailor._torch.storage import storage_key
+from torchtailor.errors import InputError, TraceError
+from torchtailor.ops.call import tensors_in
+from torchtailor.profiling.isolation import isolated, random_state_kept
+from torchtailor.profiling.step import Step
+from torchtailor.profiling.summary import Trace, describe_modules
+from torchtailor.trace import values
+from torchtailor.trace.attribution import Scope
+from torchtailor.trace.failures import explain
+from torchtailor.trace.ghosts import Ghosts, one_hot
+from torchtailor.trace.guesses import HIGHEST_DRAW, KEPT_LAYERS, LOWEST_DRAW
+from torchtailor.trace.ledger import Block, Ledger
+from torchtailor.trace.recorder import Recorder
+from torchtailor.trace.standins import StandIns
+from torchtailor.trace.values import Guess
+
+_MOST_BYTES_HANDED_OVER = 1 << 28
+_OPTIMIZER_SCALAR = Guess(
+    "The numbers that the optimizer reads from tensors do not change which ops it runs."
+)
+
+
+def trace_step(step: Step) -> Trace:
+    with isolated():
+        trace = _trace_with_draw(step, HIGHEST_DRAW)
+        if KEPT_LAYERS.statement in trace.assumptions:
+            # Some models skip a layer on a low draw and others on a high one. Keep the run that does more.
+            with contextlib.suppress(TraceError, InputError):
+                trace = max(trace, _trace_with_draw(step, LOWEST_DRAW), key=_work)
+    return trace
+
+
+def _work(trace: Trace) -> int:
+    return sum(op.facts.counts.flops for op in trace.ops)
+
+
+def _trace_with_draw(step: Step, draw: float) -> Trace:
+    ledger = Ledger()
+    ghosts = Ghosts(ledger, draw=draw)
+    stand_ins = StandIns(ghosts.adoptions)
+    with random_state_kept() as has_drawn:
+        try:
+            trace = _GhostStep(step, ledger, ghosts, stand_ins).run()
+        finally:
+            events = len(ledger.events)
+            stand_ins.restore()
+            ghosts.restore_outside_leaves()
+            survivors = ledger.close()
+            del ledger.events[events:]
+        stand_in_keys = ghosts.adoptions.stand_in_keys()
+        for storage in survivors:
+            if storage_key(storage) not in stand_in_keys:
+                values.release(storage, _MOST_BYTES_HANDED_OVER)
+        if has_drawn():
+            trace.assumptions.append(
+                "The model draws from Python's or NumPy's generator; this is one outcome."
+            )
+    if not tap_is_invisible():
+        trace.assumptions.append(
+            "This build of torch sums gradients out of place when traced: the peak may be high."
+        )
+    return trace
+
+
+class _GhostStep:
+    def __init__(self, step: Step, ledger: Ledger, ghosts: Ghosts, stand_ins: StandIns) -> None:
+        self._step, self._ledger, self._ghosts = step, ledger, ghosts
+        self._inputs: list[Tensor] = []
+        self._saved: dict[Block, Scope] = {}
+        stand_ins.replace_in_model(step.model)
+        self._args = tuple(
+            self._input(stand_ins, *named) for named in zip(step.argument_names(), step.args, strict=True)
+        )
+        self._kwargs = {name: self._input(stand_ins, name, value) for name, value in step.kwargs.items()}
+        self._add_packed_weights(stand_ins.packed_weights)
+        self._bypass_data_parallel()
+        self._recorder = Recorder(step.model, step.device, ledger, ghosts)
+
+    def _input(self, stand_ins: StandIns, name: str, value: Any) -> Any:
+        replaced, tensors = stand_ins.replace_in_input(value, name)
+        self._inputs += tensors
+        return replaced
+
+    def _add_packed_weights(self, packs: list[torch.ScriptObject]) -> None:
+        for pack in packs:
+            if hasattr(pack, "unpack"):
+                self._ledger.residents.append(
+                    Block(sum(t.nbytes for t in tensors_in(pack.unpack())), "parameters")
+                )
+            else:
+                self._ghosts.reader.assume("Weights that are packed into TorchScript objects take no memory.")
+
+    def _bypass_data_parallel(self) -> None:
+        """These wrappers hold the real weights in C++, and talk to other processes."""
+        for module in self._step.model.modules():
+            if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+                vars(module)["forward"] = module.module
+                self._ghosts.reader.assume(f"{type(module).__name__}'s own buffers and traffic are left out.")
+
+    def run(self) -> Trace:
+        step, recorder = self._step, self._recorder
+        try:
+            with self._recording():
+                optimizer = self._train() if step.train else self._infer()
+        except InputError:
+            raise
+        except Exception as error:
+            raise explain(error, recorder, step.model) from error
+        finally:
+            recorder.failure = None
+        return Trace(
+            step=step.summary(optimizer),
+            device=step.device,
+            modules=describe_modules(step.model),
+            trainable_params=sum(
+                p.numel() for p in _materialised(step.model.parameters()) if p.requires_grad
+            ),
+            ops=recorder.ops,
+            ledger=self._ledger,
+            calls=recorder.attribution.calls,
+            output_shapes=recorder.attribution.output_shapes,
+            saved=self._saved,
+            assumptions=list(self._ghosts.reader.assumptions),
+        )
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        model, recorder = self._step.model, self._recorder
+        with recorder.recording(), overriding({torch.ops.aten.one_hot.default: one_hot}):
+            with recorder.off_the_record("buffers"), torch.no_grad():
+                self._step.set_mode()
+                if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+                    model(*self._args, **self._kwargs)
+            for block in recorder.blocks_of(_materialised(model.parameters()), "parameters"):
+                block.kind = "parameters"
+            recorder.blocks_of(_materialised(model.buffers()), "buffers")
+            recorder.blocks_of(self._inputs)
+            yield
+
+    def _forward(self) -> Any:
+        """The output, or in training the loss."""
+        step = self._step
+        self._recorder.phase = "forward"
+        with torch.autocast("cpu", dtype=step.autocast, enabled=step.autocast is not None):
+            output = step.model(*self._args, **self._kwargs)
+            return step.scalar_loss(output) if step.train else output
+
+    def _infer(self) -> None:
+        with torch.no_grad():
+            self._forward()
+
+    def _train(self) -> Optimizer | None:
+        recorder = self._recorder
+        with recorder.off_the_record("optimizer"), self._in_optimizer():
+            optimizer = self._step.make_optimizer()
+        self._saved = self._micro_batch()
+        if self._step.accumulate > 1:
+            with self._repeated(self._step.accumulate - 1):
+                self._micro_batch()
+        if optimizer is not None:
+            with self._in_optimizer():
+                with recorder.off_the_record("optimizer"):
+                    optimizer.step()  # the first step creates the state
+                optimizer.step()
+        return optimizer
+
+    @contextlib.contextmanager
+    def _in_optimizer(self) -> Iterator[None]:
+        self._recorder.phase = "optimizer"
+        self._ghosts.unknown_scalar = _OPTIMIZER_SCALAR
+        yield
+        self._ghosts.unknown_scalar = None
+
+    def _micro_batch(self) -> dict[Block, Scope]:
+        """Forward and backward. Returns what was kept between them."""
+        recorder = self._recorder
+        with torch.enable_grad(), recorder.noting_saved_tensors():
+            loss = self._forward()
+        candidates = [block for block in self._ledger.alive() if block.kind not in ("parameters", "buffers")]
+        saved = {block: block.first_saver for block in candidates if block.savers and block.first_saver}
+        loss_blocks = recorder.blocks_of([loss])
+        recorder.phase = "backward"
+        loss.backward()
+        del loss
+        # What died with the graph was kept by it too, on a custom Function's context or in a closure.
+        for block in candidates:
+            if (
+                block.scope
+                and not block.is_alive
+                and block.kind == "activations"
+                and block not in loss_blocks
+            ):
+                saved.setdefault(block, block.scope)
+        leaves = (*_materialised(self._step.model.parameters()), *self._inputs, *self._ghosts.outside_leaves)
+        for block in recorder.blocks_of(leaf.grad for leaf in leaves if leaf.grad is not None):
+            block.kind = "gradients"
+        return saved
+
+    @contextlib.contextmanager
+    def _repeated(self, times: int) -> Iterator[None]:
+        """Count the work inside that many times. Each repeat reaches the same levels of memory."""
+        recorder = self._recorder
+        start, calls = len(recorder.ops), recorder.attribution.calls.copy()
+        yield
+        recorder.ops += recorder.ops[start:] * (times - 1)
+        for name, count in (recorder.attribution.calls - calls).items():
+            recorder.attribution.calls[name] += count * (times - 1)
+
+
+def _materialised(tensors: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]

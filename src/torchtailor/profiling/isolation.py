@@ -1,0 +1,52 @@
+"""Keeps a trace and the rest of the process from affecting each other."""
+
+import contextlib
+import gc
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtailor._torch.dispatch import untapped, without_function_modes
+
+# A trace swaps a model's tensors and overrides process-wide kernels, so one runs at a time.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[Callable[[], bool]]:
+    """Puts the CPU's generators back. Yields a test of whether Python's or NumPy's has been drawn from."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def has_drawn() -> bool:
+        now: Any = np.random.get_state()
+        return random.getstate() != python or not all(map(np.array_equal, now, numpy))
+
+    try:
+        yield has_drawn
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """The caller's grad mode, default device, autocast, profiler and compilation do not reach the step."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_ONE_AT_A_TIME)
+        stack.enter_context(without_function_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(untapped())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if "torch._dynamo" in sys.modules:  # else nothing can have been compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if gc.isenabled():
+            # Collections would make lifetimes depend on chance, and cost more the deeper the model is.
+            gc.disable()
+            stack.callback(gc.enable)
+        yield

@@ -1,0 +1,195 @@
+"""One step of a model, as every verb describes it."""
+
+import contextlib
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchtailor.errors import InputError
+from torchtailor.hardware.devices import Device, resolve_device
+from torchtailor.records.profile import StepSummary
+from torchtailor.trace.nesting import named_tensors_inside, tensors_inside
+from torchtailor.units import suggestion
+
+Loss = Callable[[Any], Tensor]
+OptimizerFactory = Callable[[Any], Optimizer]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Checked arguments; see `make_step`."""
+
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    train: bool
+    loss: Loss
+    optimizer: OptimizerFactory | None
+    accumulate: int
+    autocast: torch.dtype | None
+    device: Device
+
+    def argument_names(self) -> list[str]:
+        """What `forward` calls each of `args`."""
+        try:
+            parameters = list(inspect.signature(self.model.forward).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return [names[index] if index < len(names) else f"args[{index}]" for index in range(len(self.args))]
+
+    def set_mode(self) -> None:
+        """Put the model in this step's mode. One that is training already keeps its submodules' flags."""
+        if not (self.train and self.model.training):
+            with contextlib.suppress(NotImplementedError):  # an exported module has its mode built in
+                self.model.train(self.train)
+
+    def make_optimizer(self) -> Optimizer | None:
+        if self.optimizer is None:
+            return None
+        optimizer = self.optimizer(
+            [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        )
+        if not callable(getattr(optimizer, "step", None)):
+            raise InputError(f"optimizer= must return an optimizer, not {type(optimizer).__name__}.")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise InputError(
+                "LBFGS runs the model a number of times that depends on the data: it has no one step."
+            )
+        return optimizer
+
+    def scalar_loss(self, output: Any) -> Tensor:
+        loss = self.loss(output)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise InputError(
+                f"The loss must be a tensor of one element, but is {found}. Pass a loss= that reduces it."
+            )
+        if not loss.requires_grad:
+            raise InputError(
+                "The loss depends on nothing that requires a gradient, so there is nothing to train."
+            )
+        return loss
+
+    def summary(self, optimizer: Optimizer | None) -> StepSummary:
+        named = dict(zip(self.argument_names(), self.args, strict=True)) | self.kwargs
+        return StepSummary(
+            model=type(self.model).__name__,
+            inputs=tuple(describe_input(name, tensor) for name, tensor in named_tensors_inside(named)),
+            train=self.train,
+            optimizer=type(optimizer).__name__ if optimizer else None,
+            accumulate=self.accumulate,
+            autocast=dtype_name(self.autocast) if self.autocast else None,
+            device=self.device.name,
+        )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_input(name: str, tensor: Tensor) -> str:
+    shape = "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
+    return f"{name}={shape}:{dtype_name(tensor.dtype)}"
+
+
+def default_loss(output: Any) -> Tensor:
+    """The output's `loss` if it has one, else the sum of its floating-point tensors."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor):
+        return loss if loss.numel() == 1 else loss.sum()
+    sums = [tensor.sum() for tensor in tensors_inside(output) if tensor.is_floating_point()]
+    if not sums:
+        raise InputError(
+            f"The model's output ({type(output).__name__}) has no floating-point tensor. Pass loss=."
+        )
+    return sum(sums[1:], sums[0])
+
+
+def make_step(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    train: bool = False,
+    loss: Loss | None = None,
+    optimizer: str | OptimizerFactory | None = None,
+    accumulate: int = 1,
+    autocast: torch.dtype | None = None,
+    device: Any = None,
+) -> Step:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}. Positional inputs go in one tuple."
+        )
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function from the model's output to a scalar, not {loss!r}.")
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise InputError(f"autocast must be None, torch.bfloat16 or torch.float16, not {autocast!r}.")
+    micro_batches = _micro_batches(accumulate)
+    if not train and (optimizer is not None or micro_batches > 1):
+        raise InputError("optimizer and accumulate describe a training step. Add train=True.")
+    positional = _positional(args)
+    return Step(
+        model=model,
+        args=positional,
+        kwargs=dict(kwargs or {}),
+        train=bool(train),
+        loss=default_loss if loss is None else loss,
+        optimizer=_optimizer_factory(optimizer),
+        accumulate=micro_batches,
+        autocast=autocast,
+        device=resolve_device(device, _home(model, (positional, kwargs))),
+    )
+
+
+def _positional(args: Any) -> tuple[Any, ...]:
+    if isinstance(args, (Tensor, nn.utils.rnn.PackedSequence)):
+        return (args,)
+    if isinstance(args, (tuple, list)):
+        return tuple(args)
+    hint = " To pass them by name, use kwargs=." if isinstance(args, Mapping) else ""
+    raise InputError(f"args must be a tensor or a tuple of inputs, not {type(args).__name__}.{hint}")
+
+
+def _micro_batches(accumulate: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if operator.index(accumulate) >= 1:
+            return int(accumulate)
+    raise InputError(f"accumulate must be a whole number of at least 1, not {accumulate!r}.")
+
+
+def _optimizer_factory(optimizer: Any) -> OptimizerFactory | None:
+    if optimizer is None or callable(optimizer):
+        return optimizer  # type: ignore[no-any-return]
+    if not isinstance(optimizer, str):
+        raise InputError(
+            f"optimizer must be a name or a function from parameters to an optimizer, not a {type(optimizer).__name__}. "
+            "For instance: lambda parameters: torch.optim.AdamW(parameters)."
+        )
+    classes = {
+        name.lower(): member
+        for name, member in vars(torch.optim).items()
+        if isinstance(member, type) and issubclass(member, Optimizer) and member is not Optimizer
+    }
+    name = optimizer.strip().lower()
+    if name not in classes:
+        hint = suggestion(name, classes) or f" Choose from {', '.join(sorted(classes))}."
+        raise InputError(f"torch.optim has no optimizer {optimizer!r}.{hint}")
+    return classes[name]  # type: ignore[return-value]
+
+
+def _home(model: nn.Module, inputs: Any) -> torch.device:
+    """Where the step would run: any accelerator that holds a tensor of it, or else the CPU."""
+    tensors = (*model.parameters(), *model.buffers(), *tensors_inside(inputs))
+    return next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu"))

@@ -1,0 +1,156 @@
+"""Adds a trace up into a `Profile`."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
+
+import torch
+from torch import nn
+
+from torchtailor.hardware.devices import Device
+from torchtailor.ops.timing import OpTime
+
+overlapped = list
+from torchtailor.records.profile import Memory, ModuleCost, OpCost, Phase, Phases, Shape, StepSummary
+from torchtailor.report.profile import Profile
+from torchtailor.trace.attribution import Scope
+from torchtailor.trace.ledger import Block, Kind, Ledger
+from torchtailor.trace.recorder import TracedOp
+
+_PHASES: tuple[Phase, ...] = get_args(Phase)
+
+
+class ModuleFacts(NamedTuple):
+    kind: str
+    params: int
+
+
+@dataclass
+class Trace:
+    """All that was seen of one step. It holds no tensor."""
+
+    step: StepSummary
+    device: Device
+    modules: dict[str, ModuleFacts]
+    trainable_params: int
+    ops: list[TracedOp]
+    ledger: Ledger
+    calls: Counter[str]
+    output_shapes: dict[str, tuple[Shape, ...]]
+    saved: dict[Block, Scope]
+    """What autograd kept for backward, and which module first had it kept."""
+    assumptions: list[str]
+    reserved: int | None = None
+
+
+def describe_modules(model: nn.Module) -> dict[str, ModuleFacts]:
+    sizes: dict[int, dict[int, int]] = {}
+
+    def parameters_of(module: nn.Module) -> dict[int, int]:
+        if id(module) not in sizes:
+            own = module.parameters(recurse=False)
+            found = sizes[id(module)] = {id(p): p.numel() for p in own if not nn.parameter.is_lazy(p)}
+            for child in module.children():
+                found.update(parameters_of(child))
+        return sizes[id(module)]
+
+    return {
+        name: ModuleFacts(type(module).__name__, sum(parameters_of(module).values()))
+        for name, module in model.named_modules()
+    }
+
+
+def summarise(trace: Trace) -> Profile:
+    levels = trace.ledger.levels()
+    times = overlapped([op.facts.time for op in trace.ops])
+    modules = _module_costs(trace, times)
+    whole = modules[""]
+    return Profile(
+        step=trace.step,
+        params=whole.params,
+        trainable_params=trace.trainable_params,
+        macs=whole.macs,
+        flops=whole.flops,
+        seconds=whole.seconds,
+        memory=_memory(trace, levels),
+        modules=modules,
+        ops=tuple(_op_cost(op, time, levels[op.events]) for op, time in zip(trace.ops, times, strict=True)),
+        uncounted=tuple(dict.fromkeys(op.facts.name for op in trace.ops if op.facts.counts.family is None)),
+        assumptions=tuple(trace.assumptions),
+        peak_flops=_peak_flops(trace),
+    )
+
+
+def _peak_flops(trace: Trace) -> float | None:
+    macs: Counter[str] = Counter()
+    for op in trace.ops:
+        if op.facts.counts.macs:
+            macs[op.facts.dtype] += op.facts.counts.macs
+    return trace.device.peak(getattr(torch, macs.most_common(1)[0][0])) if macs else None
+
+
+def _op_cost(op: TracedOp, time: OpTime, live: int) -> OpCost:
+    facts = op.facts
+    return OpCost(
+        name=facts.name,
+        module=op.scope.name,
+        phase=op.phase,
+        input_shapes=facts.input_shapes,
+        output_shapes=facts.output_shapes,
+        dtype=facts.dtype,
+        macs=facts.counts.macs,
+        flops=facts.counts.flops,
+        seconds=time.seconds,
+        live=live,
+        bound=time.bound,
+    )
+
+
+def _memory(trace: Trace, levels: list[int]) -> Memory:
+    peak = max(levels)
+    by_kind: dict[str, int] = dict.fromkeys(get_args(Kind), 0)
+    for block in trace.ledger.blocks_after(levels.index(peak)):
+        by_kind[block.kind] += block.nbytes
+    saved = sum(block.nbytes for block in trace.saved)
+    return Memory(peak=peak, **by_kind, saved=saved, reserved=trace.reserved)
+
+
+@dataclass(slots=True)
+class _Tally:
+    macs: int = 0
+    flops: int = 0
+    seconds: float = 0.0
+
+    def add(self, macs: int, flops: int, seconds: float) -> None:
+        self.macs += macs
+        self.flops += flops
+        self.seconds += seconds
+
+
+def _module_costs(trace: Trace, times: list[OpTime]) -> dict[str, ModuleCost]:
+    by_scope: dict[tuple[Scope, Phase], _Tally] = defaultdict(_Tally)
+    for (facts, scope, phase, _), time in zip(trace.ops, times, strict=True):
+        by_scope[scope, phase].add(facts.counts.macs, facts.counts.flops, time.seconds)
+    tallies: dict[tuple[str, Phase], _Tally] = defaultdict(_Tally)
+    for (scope, phase), tally in by_scope.items():
+        for owner in scope.owners:
+            tallies[owner, phase].add(tally.macs, tally.flops, tally.seconds)
+    saved: Counter[str] = Counter()
+    for block, scope in trace.saved.items():
+        for owner in scope.owners:
+            saved[owner] += block.nbytes
+
+    def cost(name: str, facts: ModuleFacts) -> ModuleCost:
+        phases = [tallies[name, phase] for phase in _PHASES]
+        return ModuleCost(
+            kind=facts.kind,
+            params=facts.params,
+            calls=trace.calls[name],
+            macs=Phases(*(tally.macs for tally in phases)),
+            flops=Phases(*(tally.flops for tally in phases)),
+            seconds=Phases(*(tally.seconds for tally in phases)),
+            saved=saved[name],
+            output_shapes=trace.output_shapes.get(name, ()),
+        )
+
+    return {name: cost(name, facts) for name, facts in trace.modules.items()}

@@ -1,0 +1,56 @@
+"""Turns an exception from inside a step into one message that says where and why."""
+
+import linecache
+import traceback
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from torchtailor._torch.schema import op_name
+from torchtailor._torch.storage import NO_DATA_MESSAGES
+from torchtailor.errors import TailorError, TraceError
+from torchtailor.trace.reading import UNKNOWN_VALUE
+from torchtailor.trace.recorder import Recorder
+
+_OURS = str(Path(__file__).parents[1])
+_TORCH = str(Path(torch.__file__).parent)
+
+
+def explain(error: Exception, recorder: Recorder, model: torch.nn.Module) -> TraceError:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    callers = (recorder.attribution.name_of(frame.f_locals.get("self")) for frame, _ in reversed(frames))
+    name = next((caller for caller in callers if caller is not None), None)
+    culprit = "The step"
+    if recorder.failure is not None and recorder.failure[0] is error:
+        _, op, scope = recorder.failure
+        culprit = op_name(op)
+        if name is None and scope.name:
+            name = scope.name
+    if name is None:
+        place = {"forward": "the loss", "backward": "backward", "optimizer": "the optimizer"}[recorder.phase]
+    else:
+        kind = type(model.get_submodule(name)).__name__
+        place = f"module '{name}' ({kind})" if name else f"the model ({kind})"
+        place = f"the backward of {place}" if recorder.phase == "backward" else place
+    return TraceError(f"{culprit} failed in {place}: {_cause(error)}.{_users_line(frames)}")
+
+
+def _cause(error: Exception) -> str:
+    text = str(error).strip().rstrip(".")
+    if isinstance(error, TailorError):
+        return text
+    if any(message in text for message in NO_DATA_MESSAGES):
+        return UNKNOWN_VALUE
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _users_line(frames: list[tuple[FrameType, int]]) -> str:
+    for frame, number in reversed(frames):
+        file = frame.f_code.co_filename
+        if not any(Path(file).is_relative_to(library) for library in (_OURS, _TORCH)):
+            source = linecache.getline(file, number).strip()
+            return f'\n  File "{file}", line {number}, in {frame.f_code.co_name}' + (
+                f"\n    {source}" if source else ""
+            )
+    return ""

@@ -1,0 +1,197 @@
+"""Runs ops on ghosts: tensors that have everything but their data. See `values` for what is known of them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchtailor._torch.dispatch import decompose, untapped
+from torchtailor._torch.storage import dense_parts
+from torchtailor.errors import TraceError
+from torchtailor.ops.call import Call
+from torchtailor.trace import computing, irregular, values
+from torchtailor.trace.adoption import Adoptions
+from torchtailor.trace.guesses import COUNTING_OPS, HIGHEST_DRAW, guess_outputs
+from torchtailor.trace.layout import Layout, map_leaves
+from torchtailor.trace.ledger import Ledger
+from torchtailor.trace.reading import Reader, needs_values
+from torchtailor.trace.shapes import Outcome, Output, infer, map_inputs, with_device
+from torchtailor.trace.traits import Traits, traits_of
+from torchtailor.trace.values import Guess, Recipe
+
+aten = torch.ops.aten
+
+
+class Ghosts:
+    """The `Runner` of an estimate."""
+
+    def __init__(self, ledger: Ledger, *, draw: float = HIGHEST_DRAW) -> None:
+        self.adoptions = Adoptions(ledger)
+        self.reader = Reader()
+        self.unknown_scalar: Guess | None = None
+        """While set, an unknown number that Python reads is taken to be 1."""
+        self._draw = draw
+        self._outcomes: dict[Hashable, Outcome] = {}
+        self._outside_leaves: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def admit(self, call: Call, inputs: list[Tensor]) -> Call:
+        """The call with a ghost for each tensor that came from outside: a global, or a closure's."""
+        for tensor in inputs:
+            if not _is_ghost(tensor):
+                return map_inputs(call, self._admit)
+        return call
+
+    def _admit(self, tensor: Tensor) -> Tensor:
+        if _is_ghost(tensor):
+            return tensor
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self._shield(tensor)
+        kind = "parameters" if isinstance(tensor, torch.nn.Parameter) else "inputs"
+        return self.adoptions.ghost_of(tensor, kind).requires_grad_(tensor.requires_grad)  # type: ignore[arg-type]
+
+    def _shield(self, tensor: Tensor) -> None:
+        """Autograd has already linked the user's own tensor into the graph, and will give it a gradient."""
+        if not tensor.is_leaf or tensor.device.type != "cpu":
+            raise TraceError(
+                "it uses a tensor that requires a gradient, but is neither the model's nor among the inputs. "
+                "Detach that tensor, or pass it as an input"
+            )
+        if id(tensor) not in self._outside_leaves:
+            self._outside_leaves[id(tensor)] = tensor, tensor.grad
+            tensor.grad = None
+
+    @property
+    def outside_leaves(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._outside_leaves.values()]
+
+    def restore_outside_leaves(self) -> None:
+        for tensor, gradient in self._outside_leaves.values():
+            tensor.grad = gradient
+
+    def run(self, call: Call, inputs: list[Tensor], key: Hashable) -> Any:
+        op, traits = call.op, traits_of(call.op)
+        if traits.is_view:
+            if "device" in call.kwargs:
+                call = with_device(call, "cpu")
+            return op(*call.args, **call.kwargs)
+        if op is aten._nested_tensor_from_mask.default or any(tensor.is_nested for tensor in inputs):
+            return irregular.run_nested(self.reader, call)
+        if any(tensor.layout is not torch.strided for tensor in inputs):
+            return irregular.run_sparse(self.reader, call)
+        if traits.reads_values and needs_values(call):
+            return self._read(call)
+        if op is aten._is_all_true.default and not values.is_known(call[0]):
+            return self.lift(torch.tensor(True, device="cpu"))  # only assertions use it
+        if op is aten.embedding.default:
+            _check_indices(call[1], len(call[0]))
+        outcome = self._outcomes.get(key)
+        if outcome is None:
+            outcome = self._outcomes[key] = infer(call)
+            if outcome.probed and op.namespace != "aten":
+                self.reader.assume(f"{traits.name} returns the shapes that it does for zeros.")
+        return _assemble(outcome, inputs, self._storages(call, traits, outcome, inputs))
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """A ghost for what `torch.tensor` or `from_numpy` just made. The memory may be an array's: copy it."""
+        if tensor.is_meta:
+            return values.blank(tensor.shape, tensor.dtype)
+        copy = tensor.to("cpu", copy=True)
+        values.claim(copy.untyped_storage())
+        return copy
+
+    def _read(self, call: Call) -> Any:
+        if (
+            self.unknown_scalar
+            and call.op is aten._local_scalar_dense.default
+            and not values.is_known(call[0])
+        ):
+            self.reader.assume(self.unknown_scalar.statement)
+            return torch.ones((), dtype=call[0].dtype, device="cpu").item()
+        return self.reader.run(call)
+
+    def _storages(
+        self, call: Call, traits: Traits, outcome: Outcome, inputs: list[Tensor]
+    ) -> list[UntypedStorage | None]:
+        """Make the call's writes, and a storage for each new output, with what can be known of their values."""
+        operands = [] if traits.ignores_values else inputs
+        if not (traits.is_random or outcome.probed) and all(map(values.is_known, operands)):
+            guesses = self._guesses_behind(traits, operands)
+            if not guesses and computing.is_worth_computing(outcome, operands):
+                return computing.compute_now(call, outcome, inputs)
+            if deferred := computing.defer(call, outcome, operands, guesses):
+                return _absent(outcome, inputs, dict(enumerate(deferred[0])), dict(enumerate(deferred[1])))
+        guessed = guess_outputs(call, outcome, self._draw)
+        return _absent(outcome, inputs, guessed, guessed)
+
+    def _guesses_behind(self, traits: Traits, operands: list[Tensor]) -> frozenset[Guess]:
+        recipes = (values.contents(operand).recipe for operand in operands)
+        guesses = frozenset(guess for recipe in recipes if recipe for guess in recipe.guesses)
+        if traits.name not in COUNTING_OPS:
+            return guesses
+        # Counts go straight to `tolist`, which we do not see, so this is the moment to own up.
+        counted = {guess for guess in guesses if guess.only_counts}
+        for guess in counted:
+            self.reader.assume(guess.statement)
+        return guesses - counted
+
+
+def one_hot(indices: Tensor, num_classes: int = -1) -> Any:
+    """torch's own reads the indices, only to check their range."""
+    with untapped():
+        is_known = not _is_ghost(indices) or values.contents(indices).present
+    if is_known or num_classes < 0:
+        return decompose(aten.one_hot.default, indices, num_classes)
+    return indices.new_zeros((*indices.shape, num_classes)).scatter_(-1, indices.unsqueeze(-1), 1)
+
+
+def _is_ghost(tensor: Tensor) -> bool:
+    if tensor.layout is torch.strided:
+        return values.contents_of(tensor.untyped_storage()) is not None
+    return all(map(_is_ghost, dense_parts(tensor)[-1:]))
+
+
+def _check_indices(indices: Tensor, rows: int) -> None:
+    """A sequence longer than the model's positions fails here in a real run, so it must in an estimate."""
+    if values.contents(indices).present and indices.numel():
+        lowest, highest = map(int, indices.aminmax())
+        if lowest < 0 or highest >= rows:
+            raise IndexError(
+                f"index {lowest if lowest < 0 else highest} is outside an embedding of {rows} rows"
+            )
+
+
+def _absent(
+    outcome: Outcome, inputs: list[Tensor], for_outputs: dict[int, Recipe], for_written: dict[int, Recipe]
+) -> list[UntypedStorage | None]:
+    for index, layout in outcome.resized:
+        _resize(inputs[index], layout)
+    for position, index in enumerate(outcome.written):
+        values.overwrite(inputs[index], for_written.get(position))
+    return [
+        values.absent_storage(output.nbytes, for_outputs.get(index)) if output.source is None else None
+        for index, output in enumerate(outcome.outputs)
+    ]
+
+
+def _resize(ghost: Tensor, layout: Layout) -> None:
+    storage, layout = ghost.untyped_storage(), layout._replace(offset=int(ghost.storage_offset()))
+    if layout.byte_range[1] > storage.nbytes():
+        storage = values.absent_storage(layout.byte_range[1])
+    ghost.set_(storage, layout.offset, layout.shape, layout.stride)
+
+
+def _assemble(outcome: Outcome, inputs: list[Tensor], storages: list[UntypedStorage | None]) -> Any:
+    remaining = iter(storages)
+
+    def build(output: Output) -> Tensor:
+        storage = next(remaining)
+        if storage is not None:
+            return output.layout.on(storage)
+        source = inputs[output.source or 0]
+        if output.is_source:
+            return source
+        offset = output.layout.offset + int(source.storage_offset())
+        return output.layout._replace(offset=offset).on(source.untyped_storage())
+
+    return map_leaves(Output, build, outcome.result)

@@ -1,0 +1,91 @@
+"""The few unknown values that we assume, and say so, because common models branch on them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtailor.ops.call import Call
+from torchtailor.trace.layout import Layout
+from torchtailor.trace.shapes import Outcome
+from torchtailor.trace.values import Guess, Recipe, guessed
+
+BALANCED_ROUTING = Guess("Expert routing is balanced: every expert gets the same number of tokens.", True)
+KEPT_LAYERS = Guess("A branch on a random draw, as in layer drop, keeps its layer.")
+_UNPADDED = "has no values (it is on meta); it is taken to mask nothing."
+
+HIGHEST_DRAW = 1 - 2**-8  # below 1 in every floating-point type
+LOWEST_DRAW = 0.0
+
+COUNTING_OPS = frozenset(
+    f"aten.{name}"
+    for name in (
+        *("sum", "cumsum", "any", "min", "max", "aminmax", "histc", "searchsorted", "count_nonzero"),
+        *("scatter_add", "scatter_add_", "index_add", "index_add_"),
+    )
+)
+"""They turn each token's choice of experts into figures about all tokens, which balance does determine."""
+
+# For each op that routers choose with, which of its outputs holds the indices.
+_CHOICES = {"aten.topk.default": 1, "aten.max.dim": 1, "aten.argmax.default": 0}
+
+
+def guess_outputs(call: Call, outcome: Outcome, draw: float) -> dict[int, Recipe]:
+    """Recipes, by index, for those outputs of a call on unknown values that can be assumed."""
+    name = str(call.op)
+    if name in _CHOICES and _chooses_per_token(call):
+        index = _CHOICES[name]
+        output, options = outcome.outputs[index], call[0].shape[-1]
+        shape = output.layout.shape
+
+        def in_turn() -> Tensor:
+            return torch.arange(math.prod(shape), device="cpu").remainder_(options).view(shape)
+
+        return {index: guessed(output.layout, output.nbytes, BALANCED_ROUTING, in_turn)}
+    if _is_one_uniform_draw(call, outcome):
+        output = outcome.outputs[0]
+        return {0: guessed(output.layout, output.nbytes, KEPT_LAYERS, lambda: draw)}
+    return {}
+
+
+def _chooses_per_token(call: Call) -> bool:
+    scores = call[0]
+    return scores.is_floating_point() and scores.dim() >= 2 and call["dim"] in (-1, scores.dim() - 1)
+
+
+def _is_one_uniform_draw(call: Call, outcome: Outcome) -> bool:
+    is_uniform = call.op.overloadpacket is torch.ops.aten.rand or (
+        call.op is torch.ops.aten.uniform_.default and (call["from"], call["to"]) == (0, 1)
+    )
+    return is_uniform and outcome.outputs[0].nbytes == outcome.outputs[0].layout.dtype.itemsize
+
+
+def guess_meta_tensor(name: str, tensor: Tensor) -> Recipe | None:
+    """Values for an input or buffer on `meta`, where its name or type says what is usual."""
+    layout = Layout.of(tensor)
+    guess = _usual_values(name.rpartition(".")[2].lower(), layout)
+    if guess is None or not tensor.is_contiguous():
+        return None
+    statement, make = guess
+    return guessed(layout, tensor.untyped_storage().nbytes(), Guess(f"`{name}` {statement}"), make)
+
+
+def _usual_values(name: str, layout: Layout) -> tuple[str, Callable[[], Any]] | None:
+    if "padding_mask" in name:  # torch.nn's convention: true marks padding
+        return _UNPADDED, lambda: 0
+    if name == "attention_mask" and len(layout.shape) == 2:
+        return _UNPADDED, lambda: 1
+    if layout.dtype.is_floating_point or layout.dtype.is_complex:
+        return None
+    if "mask" in name or layout.dtype is torch.bool:
+        return "has no values (it is on meta); it is taken to be all ones.", lambda: 1
+    if "position" in name and layout.shape:
+        statement = "has no values (it is on meta); it is taken to count up from 0."
+        return statement, lambda: torch.arange(layout.shape[-1], device="cpu")
+    if name.endswith("ids"):
+        return "has no values (it is on meta); it is taken to hold one token throughout.", lambda: 0
+    if name == "num_batches_tracked":
+        return "has no values (it is on meta); it is taken to be 0.", lambda: 0
+    return None

@@ -1,0 +1,120 @@
+"""Ops whose result has a shape, or is a Python value, that depends on the values in a tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtailor.errors import TraceError
+from torchtailor.ops.call import Call
+from torchtailor.trace import values
+from torchtailor.trace.computing import run_for_real
+from torchtailor.trace.layout import Layout, map_leaves
+from torchtailor.trace.shapes import map_inputs, on_meta
+from torchtailor.trace.traits import traits_of
+
+aten = torch.ops.aten
+_MOST_BYTES_COMPUTED = 1 << 31
+
+UNKNOWN_VALUE = (
+    "it needs the values of a tensor that depends on weights, on random numbers or on a meta tensor, and an "
+    "estimate has none. Pass real tensors for the inputs that the model branches on, take the branch out, "
+    "or run the model for real with tt.measure"
+)
+
+
+class Reader:
+    """Gives out the values of ghosts, and keeps the list of those that were assumed."""
+
+    def __init__(self) -> None:
+        self.assumptions: dict[str, None] = {}
+
+    def assume(self, statement: str) -> None:
+        self.assumptions[statement] = None
+
+    def read(self, ghost: Tensor, *, one_by_one: bool = False) -> Tensor:
+        if not values.is_known(ghost):
+            raise TraceError(UNKNOWN_VALUE)
+        if not values.contents(ghost).present:
+            recipe = values.recipe_of(ghost)
+            if one_by_one and any(guess.only_counts for guess in recipe.guesses):
+                raise TraceError(UNKNOWN_VALUE)
+            if recipe.largest > _MOST_BYTES_COMPUTED:
+                raise TraceError(f"it needs values that would take {recipe.largest:,} bytes to compute")
+            for guess in sorted(recipe.guesses):
+                self.assume(guess.statement)
+        return values.values_of(ghost)
+
+    def run(self, call: Call) -> Any:
+        name = traits_of(call.op).name
+        if name in _SHAPED_BY_ONE_ARGUMENT and not all(map(_is_present, call.inputs)):
+            return _SHAPED_BY_ONE_ARGUMENT[name](self, call)
+        returns_python = torch.Tag.data_dependent_output in call.op.tags
+        real = map_inputs(call, lambda ghost: self.read(ghost, one_by_one=returns_python))
+        return map_leaves(Tensor, values.ghost_of_result, run_for_real(real))
+
+
+def needs_values(call: Call) -> bool:
+    """For an op that may read values: whether this call does."""
+    name = traits_of(call.op).name
+    if name == "aten.index":
+        return any(_is_mask(index) for index in call[1])
+    if name == "aten.repeat_interleave":
+        return call.get("output_size") is None
+    return name != "aten._ctc_loss" or isinstance(call["input_lengths"], Tensor)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _is_present(ghost: Tensor) -> bool:
+    return values.contents(ghost).present
+
+
+def _index(reader: Reader, call: Call) -> Tensor:
+    source, indices = call[0], []
+    for index in call[1]:
+        if _is_mask(index):
+            covered = source.shape[len(indices) : len(indices) + index.dim()]
+            if index.shape != covered:
+                raise IndexError(f"a mask of shape {list(index.shape)} indexes sizes {list(covered)}")
+            indices += reader.read(index).nonzero().unbind(1)
+        else:
+            indices.append(index)
+    layout = Layout.of(aten.index(on_meta(source), map_leaves(Tensor, on_meta, indices)))
+    return _selected(reader, call, layout.on(values.absent_storage(layout.byte_range[1])))
+
+
+def _masked_select(reader: Reader, call: Call) -> Tensor:
+    mask = reader.read(call["mask"]).expand(torch.broadcast_shapes(call[0].shape, call["mask"].shape))
+    return _selected(reader, call, values.blank((int(mask.count_nonzero()),), call[0].dtype))
+
+
+def _selected(reader: Reader, call: Call, unknown: Tensor) -> Tensor:
+    """Known integers stay known: they are often the next op's indices."""
+    if call[0].is_floating_point() or not all(map(values.is_known, call.inputs)):
+        return unknown
+    return values.ghost_of_result(run_for_real(map_inputs(call, reader.read)))
+
+
+def _pack_padded_sequence(reader: Reader, call: Call) -> tuple[Tensor, Tensor]:
+    padded, lengths = call[0], reader.read(call["lengths"])
+    packed, batch_sizes = call.op(torch.zeros(padded.shape[:2], device="cpu"), lengths, call["batch_first"])
+    values.claim(batch_sizes.untyped_storage())
+    return values.blank((len(packed), *padded.shape[2:]), padded.dtype), batch_sizes
+
+
+def _is_left_aligned(reader: Reader, call: Call) -> Any:
+    mask = reader.read(call["mask"])
+    return call.op(torch.zeros(*call[0].shape[:2], 1, device="cpu"), mask)
+
+
+# Their first argument may be unknown, since only another one decides the shape.
+_SHAPED_BY_ONE_ARGUMENT: dict[str, Callable[[Reader, Call], Any]] = {
+    "aten.index": _index,
+    "aten.masked_select": _masked_select,
+    "aten._pack_padded_sequence": _pack_padded_sequence,
+    "aten._nested_tensor_from_mask_left_aligned": _is_left_aligned,
+}

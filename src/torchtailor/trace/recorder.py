@@ -1,0 +1,248 @@
+"""Writes down every op of a step: its cost, its module, and the memory that it takes and gives back."""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from torchtailor._torch.autograd import could_be_summed_into, feeds_one_input_twice, node_number, running_node
+from torchtailor._torch.dispatch import current_handler, tap, untapped
+from torchtailor._torch.schema import Op
+from torchtailor._torch.storage import dense_parts, version
+from torchtailor.hardware.devices import Device
+from torchtailor.ops.call import Call, tensors_in
+from torchtailor.ops.cost import Counts, count
+from torchtailor.ops.timing import OpTime, op_time
+from torchtailor.records.profile import Phase, Shape
+from torchtailor.trace.attribution import Attribution, Scope
+from torchtailor.trace.irregular import as_rules_see, is_regular
+from torchtailor.trace.layout import signature
+from torchtailor.trace.ledger import Block, Kind, Ledger
+from torchtailor.trace.reading import needs_values
+from torchtailor.trace.traits import traits_of
+
+aten = torch.ops.aten
+_MOST_MEMOISED = 20_000
+
+
+class Runner(Protocol):
+    """Gives ops their results, with or without data. `inputs` are the call's tensors, in order."""
+
+    def admit(self, call: Call, inputs: list[Tensor]) -> Call:
+        """The call to run in place of this one."""
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """Take in a tensor that was made from Python data."""
+
+    def run(self, call: Call, inputs: list[Tensor], key: Hashable) -> Any:
+        """Calls with equal keys differ only in their tensors' values."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpFacts:
+    """What all calls with one signature have in common."""
+
+    name: str
+    input_shapes: tuple[Shape, ...]
+    output_shapes: tuple[Shape, ...]
+    dtype: str
+    counts: Counts
+    time: OpTime
+
+
+class TracedOp(NamedTuple):
+    facts: OpFacts
+    scope: Scope
+    phase: Phase
+    events: int
+    """How many of the ledger's events had happened when its memory was highest."""
+
+
+class Recorder:
+    def __init__(self, model: nn.Module, device: Device, ledger: Ledger, runner: Runner) -> None:
+        self.device = device
+        self.ledger = ledger
+        self.attribution = Attribution(model, lambda: current_handler() is self)
+        self.ops: list[TracedOp] = []
+        self.phase: Phase = "forward"
+        """Of the ops that run outside autograd's engine."""
+        self.failure: tuple[BaseException, Op, Scope] | None = None
+        """The last exception that an op raised."""
+        self._runner = runner
+        self._facts: dict[Hashable, OpFacts] = {}
+        self._padded_length = 0
+        self._node_number = self._node_first_op = -1
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with tap(self), self.attribution.hooked():
+            yield
+
+    @contextlib.contextmanager
+    def noting_saved_tensors(self) -> Iterator[None]:
+        """Keep `Block.savers` up to date."""
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack):
+            yield
+
+    @contextlib.contextmanager
+    def off_the_record(self, kind: Kind) -> Iterator[None]:
+        """For work that a steady state has behind it. What it leaves alive is there from the start."""
+        ops, events, calls = len(self.ops), len(self.ledger.events), self.attribution.calls.copy()
+        yield
+        del self.ops[ops:]
+        self.attribution.calls = calls
+        self.ledger.settle(events, kind)
+
+    def blocks_of(self, tensors: Iterable[Tensor], kind: Kind = "inputs") -> list[Block]:
+        """Those that the ledger has not met are older than the step, and of this kind."""
+        with untapped():
+            return [self.ledger.use(part.untyped_storage(), kind) for t in tensors for part in dense_parts(t)]
+
+    def __call__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(op)
+        if traits.is_marker:
+            return op(*args, **kwargs)
+        node = running_node()
+        in_backward = node is not None
+        scope, in_forward_code = self.attribution.locate(node)
+        if in_backward:
+            self._follow(node)
+        inputs: list[Tensor] = []
+        key = (
+            op,
+            signature(args, inputs),
+            signature(kwargs.values(), inputs),
+            torch.is_grad_enabled(),
+            *kwargs,
+        )
+        call = Call(op, args, kwargs, backend=self.device.backend)
+        try:
+            call, result = self._run(call, inputs, key)
+            call.result = result
+            facts = self._facts.get(key) or self._learn(call, key)
+        except Exception as error:
+            self.failure = error, op, scope
+            raise
+        phase: Phase = "backward" if in_backward else self.phase
+        if not traits.is_view or op is aten.lift_fresh.default:
+            is_activation = in_forward_code and (in_backward or phase == "forward")
+            self._allocate(call, "activations" if is_activation else "temporary", scope)
+        if op is aten.add.Tensor and not in_forward_code:
+            self._credit_in_place_sum(call, node)
+        events = len(self.ledger.events)
+        if facts.counts.workspace:
+            self.ledger.borrow(facts.counts.workspace, scope, len(self.ops))
+            events += 1
+        self.ops.append(TracedOp(facts, scope, phase, events))
+        return _returned(result, call, args, traits.written)
+
+    def _follow(self, node: Any) -> None:
+        self.ledger.withdraw_reuse()
+        if (number := node_number(node)) != self._node_number:
+            self._node_number, self._node_first_op = number, len(self.ops)
+
+    def _credit_in_place_sum(self, call: Call, node: Any) -> None:
+        """Autograd adds a second gradient into the first if nothing else refers to the first's storage.
+
+        The ledger does refer to it, so the sum came out of place: book it as it would have been.
+        """
+        first, total = call[0], call.result
+        if not (isinstance(first, Tensor) and is_regular(first) and first.nbytes == total.nbytes):
+            return
+        block = self.ledger.use(first.untyped_storage())
+        # A sum of what this very node made is, as a rule, a term of its formula.
+        is_earlier = block.op is not None and block.op < self._node_first_op
+        if (is_earlier or feeds_one_input_twice(node)) and could_be_summed_into(first):
+            self.ledger.offer_reuse(block, total.untyped_storage())
+
+    def _run(self, call: Call, inputs: list[Tensor], key: Hashable) -> tuple[Call, Any]:
+        if call.op is aten.lift_fresh.default:
+            return call, self._runner.lift(inputs[0])
+        admitted = self._runner.admit(call, inputs)
+        if admitted is not call:
+            inputs = admitted.inputs
+        for tensor in inputs:
+            for part in _parts(tensor):
+                self.ledger.use(part.untyped_storage())
+        return admitted, self._runner.run(admitted, inputs, key)
+
+    def _allocate(self, call: Call, kind: Kind, scope: Scope) -> None:
+        for tensor in tensors_in(call.result):
+            for part in _parts(tensor):
+                self.ledger.allocate(part.untyped_storage(), kind, scope, len(self.ops))
+
+    def _learn(self, call: Call, key: Hashable) -> OpFacts:
+        traits = traits_of(call.op)
+        irregular = [tensor for tensor in (*call.inputs, *call.outputs) if not is_regular(tensor)]
+        if call.op is aten._nested_tensor_from_mask.default:
+            self._padded_length = call[0].shape[1]
+        if irregular:
+            call = as_rules_see(call, self._padded_length)
+        is_sparse = not traits.is_view and any(not (t.is_nested or t.is_mkldnn) for t in irregular)
+        counts = Counts(0, 0, 0, None) if is_sparse else count(call)  # the rules are for dense tensors
+        typed = call.outputs or call.inputs
+        facts = OpFacts(
+            name=f"{traits.name} (sparse)" if is_sparse else traits.name,
+            input_shapes=tuple(tuple(tensor.shape) for tensor in call.inputs),
+            output_shapes=tuple(tuple(tensor.shape) for tensor in call.outputs),
+            dtype=str(typed[0].dtype).removeprefix("torch.") if typed else "",
+            counts=counts,
+            time=op_time(call, counts, self.device),
+        )
+        is_value_dependent = traits.reads_values and (traits.name != "aten.index" or needs_values(call))
+        if not (irregular or is_value_dependent):
+            if len(self._facts) >= _MOST_MEMOISED:
+                self._facts.clear()
+            self._facts[key] = facts
+        return facts
+
+    def _pack(self, tensor: Tensor) -> "_Saved":
+        with untapped():
+            # Detached, or a saved output and its node would keep each other alive.
+            kept = tensor.detach()
+            blocks = [block for part in dense_parts(kept) if (block := self._block_to_save(part))]
+        scope = self.attribution.locate(running_node())[0]
+        for block in blocks:
+            if block.savers == 0:
+                block.first_saver = scope
+            block.savers += 1
+        return _Saved(kept, blocks)
+
+    def _block_to_save(self, tensor: Tensor) -> Block:
+        # Inputs are saved before the op runs, so this may be the first that we see of one.
+        call = self._runner.admit(Call(aten.alias.default, (tensor,), {}), [tensor])
+        return self.ledger.use(call[0].untyped_storage())
+
+
+class _Saved:
+    """Lives for as long as autograd keeps one tensor for backward."""
+
+    __slots__ = ("blocks", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, blocks: list[Block]) -> None:
+        self.tensor, self.blocks, self.version = tensor, blocks, version(tensor)
+
+    def unpack(self) -> Tensor:
+        # With hooks, autograd leaves this check to us.
+        if version(self.tensor) != self.version:
+            raise RuntimeError(
+                f"a tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an "
+                "inplace operation"
+            )
+        return self.tensor
+
+    def __del__(self) -> None:
+        for block in self.blocks:
+            block.savers -= 1
+
+
+def _parts(tensor: Tensor) -> list[Tensor]:
+    return [tensor] if tensor.layout is torch.strided else dense_parts(tensor)
+
+
+def _returned(result: Any, call: Call, args: tuple[Any, ...], written: tuple[int, ...]) -> Any:
+    """An in-place op must return its very argument, even if the runner worked on a substitute."""
+    return args[0] if written == (0,) and call.args is not args and result is call.args[0] else result
