@@ -169,6 +169,10 @@ def test_sparse_products_count_stored_elements(layout, multiply):
     assert tally(multiply, *inputs).macs == multiply(*inputs).sum() == 30
 
 
+def test_a_sparse_update_counts_stored_elements():
+    assert tally(torch.ones(5, 5).add_, torch.eye(5).to_sparse(), alpha=0.1).other_flops == 2 * 5
+
+
 @pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs a newer torch")
 def test_linear_cross_entropy():
     source, weight = torch.randn(12, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)

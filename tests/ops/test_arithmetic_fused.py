@@ -101,6 +101,16 @@ def test_overrideable_attention():
     assert_alike((forward, tally_call(op, None, *inputs, *unread)), tally_step(spelt_attention, *inputs))
 
 
+def test_a_backward_kernel_outside_autograd_counts_every_gradient():
+    inputs = attention_inputs([False] * 3)
+    output, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(*inputs)
+    op = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    assert (
+        tally(op, output, *inputs, output, logsumexp, 0.0, False).macs
+        == 2 * tally(spelt_attention, *inputs).macs
+    )
+
+
 def test_sequences_end_to_end_count_as_padded():
     tokens, starts = torch.empty(5 + 3, HEADS, SIZE), torch.tensor([0, 5, 8])
     op = aten._flash_attention_forward.default
@@ -133,6 +143,7 @@ def freeze_at_random(tensors, generator):
     for tensor in tensors:
         tensor.grad = None
         tensor.requires_grad_(generator.random() < share)
+    generator.choice(tensors).requires_grad_()
 
 
 @pytest.mark.parametrize(("batch_first", "bias"), patterns(2))

@@ -39,7 +39,7 @@ def _groups(left, right, offsets=None, *_):
 
 
 def _macs(name, args, result):
-    if name in ("mm", "bmm", "mv", "dot"):
+    if name in ("mm", "bmm", "mv", "dot", "vdot"):
         return _matrices(args[0], args[1])
     if name in ("addmm", "baddbmm", "addmv", "addbmm"):
         return _matrices(args[1], args[2])

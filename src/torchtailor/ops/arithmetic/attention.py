@@ -34,7 +34,7 @@ def _cudnn_scores(call: Call) -> int:
 
 
 def _scores_need_grad(call: Call) -> bool:
-    return needs_grad(call["query"], call["key"], *map(call.get, _MASKS))
+    return needs_grad(call, call["query"], call["key"], *map(call.get, _MASKS))
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class _Kernel:
 
     def backward_macs(self, call: Call) -> int:
         query, key, value = call["query"], call["key"], call["value"]
-        through_scores = query.shape[-1] * (needs_grad(query) + needs_grad(key))
-        through_values = value.shape[-1] * (needs_grad(value) + _scores_need_grad(call))
+        through_scores = query.shape[-1] * (needs_grad(call, query) + needs_grad(call, key))
+        through_values = value.shape[-1] * (needs_grad(call, value) + _scores_need_grad(call))
         return self.scores(call) * int(through_scores + through_values)
 
     def backward_other_flops(self, call: Call) -> int:

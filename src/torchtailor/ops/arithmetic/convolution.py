@@ -81,7 +81,9 @@ def _deformed_samples(call: Call) -> int:
 
 def _deformed_backward(call: Call) -> int:
     each = convolution_macs(call["input"], call["weight"], call["grad"], transposed=False)
-    return each * (needs_grad(call["input"], call["offset"], call["mask"]) + needs_grad(call["weight"]))
+    return each * (
+        needs_grad(call, call["input"], call["offset"], call["mask"]) + needs_grad(call, call["weight"])
+    )
 
 
 rule(

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchtailor._torch.sparse import stored_elements
+from torchtailor._torch.storage import dense_parts
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.registry import ARITHMETIC, Arithmetic, Family, Formula
 
@@ -21,9 +22,14 @@ def rule(
     ARITHMETIC.add(Arithmetic(family, macs, other_flops), *(f"{library}.{name}" for name in names.split()))
 
 
+def _stored_elements(tensor: Tensor) -> int:
+    is_dense = tensor.layout is torch.strided or tensor.is_mkldnn
+    return (tensor if is_dense else dense_parts(tensor)[-1]).numel()
+
+
 def elements(value: Any) -> int:
     """Of a tensor or a list of them, so that a formula also serves an op's `foreach` form."""
-    return sum(map(stored_elements, tensors_in(value)))
+    return sum(map(_stored_elements, tensors_in(value)))
 
 
 def output_elements(call: Call) -> int:
@@ -49,8 +55,15 @@ def bias_flops(call: Call) -> int:
     return given(call, "bias") * output_elements(call)
 
 
-def needs_grad(*values: Any) -> bool:
-    return any(tensor.requires_grad for tensor in tensors_in(values))
+def needs_grad(call: Call, *values: Any) -> bool:
+    """Whether a backward kernel without an `output_mask` is run for the gradient of any of these.
+
+    If none of its inputs requires one, then autograd did not call it, and every gradient is taken as wanted.
+    """
+    tensors = tensors_in(values)
+    if any(tensor.requires_grad for tensor in tensors):
+        return True
+    return bool(tensors) and not any(tensor.requires_grad for tensor in call.inputs)
 
 
 def halvings(length: int) -> int:

@@ -81,7 +81,7 @@ rule("matmul", "grouped_mm_fallback", macs=_grouped, library="transformers")
 rule(
     "matmul",
     "grouped_mm_fallback_backward",
-    macs=lambda call: _grouped(call) * (needs_grad(call["input"]) + needs_grad(call["weight"])),
+    macs=lambda call: _grouped(call) * (needs_grad(call, call["input"]) + needs_grad(call, call["weight"])),
     library="transformers",
 )
 rule("matmul", "_foreach_mm", macs=_pairwise)

@@ -21,7 +21,10 @@ def _batch_norm(call: Call) -> int:
 
 def _backward(call: Call) -> int:
     """Kernels without an `output_mask` compute every gradient, wanted or not."""
-    wanted = call.get("output_mask") or (needs_grad(call["input"]), *[needs_grad(call["weight"])] * 2)
+    wanted = call.get("output_mask") or (
+        needs_grad(call, call["input"]),
+        *[needs_grad(call, call["weight"])] * 2,
+    )
     through_statistics = call.get("train", call.get("update", True))
     costs = (_STANDARDIZE_BACKWARD if through_statistics else 2, 2, 1)
     return elements(call["input"]) * sum(cost for cost, want in zip(costs, wanted, strict=False) if want)

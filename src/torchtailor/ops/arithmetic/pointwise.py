@@ -1,7 +1,7 @@
 """Elementwise ops. One that torch tags `pointwise` costs 1 an element unless it is named here."""
 
-from torchtailor.ops.arithmetic.formulas import output_elements, per_input, per_output, rule
-from torchtailor.ops.call import Call
+from torchtailor.ops.arithmetic.formulas import elements, output_elements, per_input, per_output, rule
+from torchtailor.ops.call import Call, tensors_in
 
 # An op costs what its usual spelling in simpler ops does.
 _FLOPS_PER_ELEMENT = {
@@ -27,7 +27,10 @@ for _flops, _names in _FLOPS_PER_ELEMENT.items():
 
 
 def _scaled_sum(call: Call) -> int:
-    return output_elements(call) * (1 if call.get("alpha", 1) == 1 else 2)
+    is_sparse_update = any(tensor.is_sparse for tensor in tensors_in(call[1]))
+    return (elements(call[1]) if is_sparse_update else output_elements(call)) * (
+        1 if call.get("alpha", 1) == 1 else 2
+    )
 
 
 rule("pointwise", "add sub rsub", _scaled_sum)

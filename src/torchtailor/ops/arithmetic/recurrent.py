@@ -27,6 +27,7 @@ _CELL_BY_MODE = (ELMAN, ELMAN, LSTM, GRU)
 class _Sweep:
     """One layer, in one direction."""
 
+    call: Call
     rows: int
     """Steps times sequences."""
     first_rows: int
@@ -43,11 +44,11 @@ class _Sweep:
     def first_step_needs_grad(self) -> bool:
         """Before the projection."""
         states = self.input_needs_grad or self.hidden_needs_grad or self.cell_needs_grad
-        return states or needs_grad(self.input_weight, self.hidden_weight, self.biases)
+        return states or needs_grad(self.call, self.input_weight, self.hidden_weight, self.biases)
 
     @property
     def output_needs_grad(self) -> bool:
-        return self.first_step_needs_grad or needs_grad(self.projection)
+        return self.first_step_needs_grad or needs_grad(self.call, self.projection)
 
     @property
     def weights(self) -> tuple[Tensor | None, ...]:
@@ -64,7 +65,7 @@ class _Sweep:
             return 0
         later_rows = self.rows - self.first_rows
         return (
-            self.rows * elements([weight for weight in self.weights if needs_grad(weight)])
+            self.rows * elements([weight for weight in self.weights if needs_grad(self.call, weight)])
             + elements(self.input_weight) * self.rows * self.input_needs_grad
             + elements(self.hidden_weight) * (self.rows if self.hidden_needs_grad else later_rows)
             + elements(self.projection) * (self.rows if self.first_step_needs_grad else later_rows)
@@ -72,7 +73,7 @@ class _Sweep:
 
     def backward_other_flops(self, cell: Cell) -> int:
         gates = len(self.input_weight) // cell.gates * cell.backward_flops
-        biases = elements([bias for bias in self.biases if needs_grad(bias)])
+        biases = elements([bias for bias in self.biases if needs_grad(self.call, bias)])
         return self.rows * (gates + biases) * self.output_needs_grad
 
 
@@ -80,8 +81,8 @@ def _onednn_sweeps(call: Call) -> Iterator[_Sweep]:
     """oneDNN runs one sweep a call, always on (steps, sequences, features)."""
     steps, sequences = call["input"].shape[:2]
     biases = (call[3], call[4]) if call["has_biases"] else ()
-    wanted = (needs_grad(call[position]) for position in (0, 5, 6))
-    yield _Sweep(steps * sequences, sequences, call[1], call[2], biases, None, *wanted)
+    wanted = (needs_grad(call, call[position]) for position in (0, 5, 6))
+    yield _Sweep(call, steps * sequences, sequences, call[1], call[2], biases, None, *wanted)
 
 
 def _cudnn_sweeps(call: Call) -> Iterator[_Sweep]:
@@ -90,7 +91,7 @@ def _cudnn_sweeps(call: Call) -> Iterator[_Sweep]:
     directions = 2 if call["bidirectional"] else 1
     rows, sequences = source.shape[:-1].numel(), call["hx"].shape[1]
     first_rows = (packing[0], packing[-1]) if packing else (sequences, sequences)
-    wanted = [needs_grad(source), needs_grad(call["hx"]), needs_grad(call["cx"])]
+    wanted = [needs_grad(call, source), needs_grad(call, call["hx"]), needs_grad(call, call["cx"])]
     for layer in range(call["num_layers"]):
         sweeps = []
         for direction in range(directions):
@@ -98,7 +99,16 @@ def _cudnn_sweeps(call: Call) -> Iterator[_Sweep]:
             weights = list(call["weight"][start : start + stride])
             projection = weights.pop() if call.get("proj_size") else None
             sweeps.append(
-                _Sweep(rows, first_rows[direction], weights[0], weights[1], weights[2:], projection, *wanted)
+                _Sweep(
+                    call,
+                    rows,
+                    first_rows[direction],
+                    weights[0],
+                    weights[1],
+                    weights[2:],
+                    projection,
+                    *wanted,
+                )
             )
         yield from sweeps
         wanted[0] = any(sweep.output_needs_grad for sweep in sweeps)
