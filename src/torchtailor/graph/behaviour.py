@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from torchtailor._torch.export import MODE_SWITCHES, has_hooks
 from torchtailor._torch.schema import Op, OpPacket, is_dispatched, op_name, parameters, returns
+from torchtailor.ops.effects import draws_numbers, written_arguments
 
 
 class Behaviour(NamedTuple):
@@ -38,9 +39,6 @@ _MAY_ALIAS = _names("""
     unsafe_split unsafe_split_with_sizes unsafe_chunk set_ set_data _to_cpu flatten_dense_tensors
     unflatten_dense_tensors _reshape_from_tensor _pack_padded_sequence
 """)
-_STATISTICS = ("running_mean", "running_var")
-_USES_STATISTICS = ("training", "use_input_stats")
-_DROPOUT_OFF = ("train", "training", "dropout_p", "dropout")
 
 _METADATA = _names("""
     size dim ndimension numel nelement stride element_size is_contiguous is_floating_point item tolist shape
@@ -146,17 +144,13 @@ def _op_behaviour(node: Node, op: Op, by_name: dict[str, Any] | None = None) -> 
     given = dict(zip((p.name for p in declared if not p.keyword_only), node.args, strict=False))
     values = {p.name: p.default for p in declared} | given | dict(node.kwargs) | (by_name or {})
     values["self"] = values.get("self") or values.get("input") or node.args[:1]
-    writes = [values[p.name] for p in declared if p.written]
-    if all(values.get(flag) is not False for flag in _USES_STATISTICS) and "backward" not in name:
-        writes += [values.get(statistic) for statistic in _STATISTICS]
+    writes = [values[written] for written in written_arguments(op, values)]
     aliases = [values[p.name] for p in declared if p.aliases] if _returns_alias(op) else []
     if name in _MAY_ALIAS or (name == "einsum" and len(node.all_input_nodes) == 1):
         aliases = [values["self"]] if name == "type_as" else list(node.all_input_nodes)
     # Nothing obliges the author of a custom op to say that it draws numbers or talks to the world.
     foreign = op.namespace not in ("aten", "prims")
-    switches = (*_DROPOUT_OFF, "p") if "dropout" in name else _DROPOUT_OFF
-    is_off = any(isinstance(values.get(flag), (int, float)) and not values[flag] for flag in switches)
-    random = torch.Tag.nondeterministic_seeded in op.tags and not is_off
+    random = draws_numbers(op, values)
     return Behaviour(nodes_in(aliases), nodes_in(writes), random or foreign, foreign or name == "_print")
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Size, Tensor, nn
 
+_HEAP_TYPE = 1 << 9
+
 
 class TensorAt(NamedTuple):
     tensor: int
@@ -77,7 +79,8 @@ class Flat(NamedTuple):
 def _is_mutable(cls: Any) -> bool:
     if issubclass(cls, (list, dict, types.SimpleNamespace)):
         return True
-    return cls is not object and cls.__new__ is object.__new__ and not issubclass(cls, (nn.Module, enum.Enum))
+    in_python = all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]) and cls is not object
+    return in_python and cls.__new__ is object.__new__ and not issubclass(cls, (nn.Module, enum.Enum))
 
 
 @functools.cache
@@ -122,6 +125,7 @@ def flatten(value: Any, tensors: Sequence[Tensor] = (), objects: Sequence[Any] =
 
     root = refer(value)
     records = tuple(record(item) for item in objects)  # The list grows as it is read.
+    del refer  # It refers to itself, and would keep the tensors alive until the next collection.
     return Flat(Structure(root, records), tensors, objects)
 
 
@@ -143,7 +147,9 @@ def build(
     for index in (*stale, *new):
         _, items, attributes = structure.records[index]
         _fill(made[index], {k: resolve(v) for k, v in items}, {k: resolve(v) for k, v in attributes})
-    return resolve(structure.root), made
+    value = resolve(structure.root)
+    del resolve  # As in `flatten`.
+    return value, made
 
 
 def _blank(cls: Any) -> Any:

@@ -1,0 +1,116 @@
+"""What a dimension rule is written with."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtailor._torch.schema import parameters
+from torchtailor.ops.call import Call
+from torchtailor.ops.dimensions.axis import Axis, Combiner
+from torchtailor.ops.registry import RuleTable
+
+Label = str | int
+Labels = Sequence[Label | tuple[Label, ...] | None]
+"""For each dimension: its factor, its factors from major to minor, or `None` to keep it whole.
+
+They broadcast as shapes do: they line up from the right, and a dimension of size 1 ignores its label.
+"""
+
+
+class Piece(NamedTuple):
+    """The part of a factor that one run covers. It need not be contiguous."""
+
+    axis: Axis
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    """Of the first output."""
+
+    @property
+    def length(self) -> int:
+        return self.axis.length(self.start, self.stop)
+
+    @property
+    def whole_length(self) -> int:
+        return self.axis.length(0, self.axis.extent)
+
+    @property
+    def end(self) -> int:
+        """One past the last position."""
+        return self.whole_length - (self.axis.extent - self.axis.before - self.stop) * self.axis.inner
+
+    def of(self, tensor: Tensor, dim: int) -> Tensor:
+        return self.axis._replace(dim=dim).take(tensor, self.start, self.stop)
+
+    def positions(self, device: torch.device) -> Tensor:
+        return self.of(torch.arange(self.whole_length, device=device), 0)
+
+
+Runner = Callable[[Call, Piece], Any]
+"""Computes a piece of the result, from a call that holds pieces of the inputs."""
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """A factor can be cut if every output has it or it is `reduced`, and no tensor has it twice."""
+
+    inputs: Mapping[str | int, Any] = field(default_factory=dict)
+    """`Labels` by parameter name or position, or a list of them for a list of tensors. Others stay whole."""
+    outputs: Sequence[Labels] = ()
+    reduced: Mapping[Label, Combiner] = field(default_factory=dict)
+    run: Mapping[Label, Runner] = field(default_factory=dict)
+    """For factors whose pieces the op itself would get wrong."""
+    sizes: Mapping[Label, int] = field(default_factory=dict)
+    """For factors that are nowhere a dimension by themselves."""
+    margins: Mapping[Label, tuple[int, int]] = field(default_factory=dict)
+    """How many entries the inputs have before and after those that reach the output."""
+    whole: Collection[Label] = ()
+    """Factors that are there only to give the others their place in a product."""
+    unread: tuple[str | int, ...] = ()
+    """Parameters that lend only their dtype, device or shape."""
+
+
+DIMENSIONS: RuleTable[Callable[[Call], Dimensions]] = RuleTable()
+
+
+def aten(names: str) -> list[str]:
+    return [f"aten.{name}" for name in names.split()]
+
+
+def every(tensor: Tensor, but: Iterable[int] = ()) -> list[int | None]:
+    """Each dimension labelled by its number, except those kept whole."""
+    whole = {dim % max(tensor.ndim, 1) for dim in but}
+    return [None if dim in whole else dim for dim in range(tensor.ndim)]
+
+
+def alike(call: Call, labels: Labels, **details: Any) -> Dimensions:
+    """The same labels on all inputs and outputs."""
+    arguments = enumerate(call[position] for position in range(len(parameters(call.op))))
+    inputs: dict[str | int, Any] = {
+        position: [labels] * len(value) if isinstance(value, (list, tuple)) else labels
+        for position, value in arguments
+    }
+    return Dimensions(inputs, [labels] * len(call.outputs), **details)
+
+
+def invoke(call: Call, **changes: Any) -> Any:
+    """Run the call with some of its arguments replaced."""
+    names = [parameter.name for parameter in parameters(call.op)]
+    args = [changes.pop(name, value) for name, value in zip(names, call.args, strict=False)]
+    return call.op(*args, **{**call.kwargs, **changes})
+
+
+def added_once(name: str) -> Runner:
+    """Partial sums get the bias in the first piece. The others get zeros that still depend on it, so that
+    every piece has the same backward graph."""
+
+    def run(call: Call, piece: Piece) -> Any:
+        bias = call[name]
+        if bias is None or piece.start == 0:
+            return invoke(call)
+        return invoke(call, **{name: bias.masked_fill(bias.new_ones((), dtype=torch.bool), 0)})
+
+    return run
