@@ -1,80 +1,111 @@
 """The GPUs that are known by name."""
 
+import dataclasses
 import difflib
 import re
 
 from torchtailor.errors import InputError
 from torchtailor.hardware.specification import Specification
 
-_SHEETS = "datasheet, via stas00/ml-engineering"
-_PAPER = "NVIDIA's architecture whitepaper"
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", "int8")
+_OP_OVERHEAD = 9e-6
 
-# GiB as CUDA reports it; dense TFLOP/s for `_PRECISIONS`, with float32 accumulation (0: no such units);
-# memory GB/s; compute capability; multiprocessors; L2 MiB; link GB/s one way; source.
-_TABLE = {
-    "a100": (79.25, (19.5, 19.5, 156, 312, 312, 0, 624), 2039, (8, 0), 108, 40, 300, _SHEETS),
-    "a100-40gb": (39.49, (19.5, 19.5, 156, 312, 312, 0, 624), 1555, (8, 0), 108, 40, 300, _SHEETS),
-    "h100": (79.18, (67, 67, 494.5, 989, 989, 1979, 1979), 3350, (9, 0), 132, 50, 450, _SHEETS),
-    "h100-pcie": (79.18, (51, 51, 378, 756, 756, 1513, 1513), 2000, (9, 0), 114, 50, 63, _PAPER),
-    "h200": (139.8, (67, 67, 494.5, 989, 989, 1979, 1979), 4800, (9, 0), 132, 60, 450, _SHEETS),
-    "b200": (178.35, (40, 80, 1125, 2250, 2250, 4500, 4500), 7700, (10, 0), 148, 126, 900, _SHEETS),
-    "l4": (22.03, (0.47, 30.3, 60, 121, 121, 242, 242), 300, (8, 9), 58, 48, 31, _SHEETS),
-    "l40s": (44.39, (1.4, 91.6, 183, 362, 362, 733, 733), 864, (8, 9), 142, 96, 31, _SHEETS),
-    "t4": (14.56, (0.25, 8.1, 0, 65, 0, 0, 130), 320, (7, 5), 40, 4, 16, _SHEETS),
-    "v100": (31.73, (7.8, 15.7, 0, 125, 0, 0, 0), 900, (7, 0), 80, 6, 150, _PAPER),
-    "v100-16gb": (15.77, (7.8, 15.7, 0, 125, 0, 0, 0), 900, (7, 0), 80, 6, 150, _PAPER),
-    "rtx3090": (23.56, (0.56, 35.6, 35.6, 71, 71, 0, 284), 936, (8, 6), 82, 6, 31, _PAPER),
-    "rtx4090": (23.52, (1.3, 82.6, 82.6, 165.2, 165.2, 330, 661), 1008, (8, 9), 128, 72, 31, _SHEETS),
-    "rtx5090": (31.36, (1.6, 104.8, 104.8, 209.5, 209.5, 419, 838), 1792, (12, 0), 170, 96, 63, _PAPER),
+_ENGINEERING = "NVIDIA, via stas00/ml-engineering"
+_LIGHTNING = "NVIDIA, via Lightning's table"
+_UNCHECKED = "NVIDIA's datasheet, unchecked"
+
+# Dense TFLOP/s with float32 accumulation, in the order of `_PRECISIONS`; 0 where there are no such units.
+_TERAFLOPS = {
+    "a100": (19.5, 19.5, 156, 312, 312, 0, 624),
+    "h100": (67, 67, 494.5, 989, 989, 1979, 1979),
+    "h100-pcie": (51.2, 51.2, 378, 756, 756, 1513, 1513),
+    "h200": (67, 67, 494.5, 989, 989, 1979, 1979),
+    "b200": (40, 80, 1125, 2250, 2250, 4500, 4500),
+    "l4": (0.47, 30.3, 60, 121, 121, 242, 242),
+    "l40s": (1.4, 91.6, 183, 362, 362, 733, 733),
+    "t4": (0.25, 8.1, 0, 65, 0, 0, 130),
+    "v100": (7.8, 15.7, 0, 125, 0, 0, 0),
+    "rtx3090": (0.56, 35.6, 35.6, 71, 71, 0, 284),
+    "rtx4090": (1.3, 82.6, 82.6, 165.2, 165.2, 330, 661),
+    "rtx5090": (1.6, 104.8, 104.8, 209.5, 209.5, 419, 838),
 }
 
-CATALOGUE = {
-    name: Specification(
+# fmt: off
+_CHIPS = {
+    #             GiB     GB/s  sustained capability SMs GHz  L2 MiB link GB/s
+    "a100":      (79.25,  2039, 0.87,     (8, 0),   108, 1.41, 40,   300, _ENGINEERING),
+    "h100":      (79.18,  3350, 0.81,     (9, 0),   132, 1.98, 50,   450, _ENGINEERING),
+    "h100-pcie": (79.18,  2000, 0.65,     (9, 0),   114, 1.75, 50,   63,  _LIGHTNING),
+    "h200":      (139.8,  4800, 0.81,     (9, 0),   132, 1.98, 60,   450, _ENGINEERING),
+    "b200":      (178.35, 7700, 0.78,     (10, 0),  148, 1.96, 126,  900, _ENGINEERING),
+    "l4":        (22.03,  300,  0.55,     (8, 9),   58,  2.04, 48,   31,  _LIGHTNING),
+    "l40s":      (44.39,  864,  0.65,     (8, 9),   142, 2.52, 96,   31,  _UNCHECKED),
+    "t4":        (14.56,  320,  0.45,     (7, 5),   40,  1.59, 4,    16,  _LIGHTNING),
+    "v100":      (31.73,  900,  0.78,     (7, 0),   80,  1.53, 6,    150, _LIGHTNING),
+    "rtx3090":   (23.56,  936,  0.97,     (8, 6),   82,  1.70, 6,    31,  _LIGHTNING),
+    "rtx4090":   (23.52,  1008, 0.97,     (8, 9),   128, 2.52, 72,   31,  _ENGINEERING),
+    "rtx5090":   (31.36,  1792, 0.97,     (12, 0),  170, 2.41, 96,   63,  _UNCHECKED),
+}
+# fmt: on
+
+
+def _bytes(gibibytes: float) -> int:
+    return int(gibibytes * 1024) * 2**20
+
+
+def _chip(name: str) -> Specification:
+    memory, bandwidth, sustained, capability, multiprocessors, clock, cache, link, source = _CHIPS[name]
+    peaks = zip(_PRECISIONS, _TERAFLOPS[name], strict=True)
+    return Specification(
         name=name,
         backend="cuda",
-        memory=int(gib * 1024) * 2**20,
-        peaks=tuple((kind, peak * 1e12) for kind, peak in zip(_PRECISIONS, peaks, strict=True) if peak),
+        memory=_bytes(memory),
+        peaks=tuple((precision, peak * 1e12) for precision, peak in peaks if peak),
+        sustained=sustained,
         bandwidth=bandwidth * 1e9,
         capability=capability,
         multiprocessors=multiprocessors,
+        clock=clock * 1e9,
         cache=cache * 2**20,
         link_bandwidth=link * 1e9,
+        op_overhead=_OP_OVERHEAD,
         source=source,
     )
-    for name, (gib, peaks, bandwidth, capability, multiprocessors, cache, link, source) in _TABLE.items()
-}
 
-_ALIASES = {
-    "a10080g": "a100",
-    "a100pcie": "a100",
-    "a100pcie80g": "a100",
-    "a100pcie40g": "a100-40gb",
-    "h10080g": "h100",
-    "h100pcie80g": "h100-pcie",
-    "h200141g": "h200",
-    "b200180g": "b200",
-    "b200192g": "b200",
-    "l424g": "l4",
-    "l40s48g": "l40s",
-    "t416g": "t4",
-    "v10032g": "v100",
-    "v100pcie32g": "v100",
-    "v100pcie16g": "v100-16gb",
-    "309024g": "rtx3090",
-    "409024g": "rtx4090",
-    "509032g": "rtx5090",
+
+_VARIANTS = (
+    dataclasses.replace(_chip("a100"), name="a100-40gb", memory=_bytes(39.49), bandwidth=1555e9),
+    dataclasses.replace(_chip("v100"), name="v100-16gb", memory=_bytes(15.77)),
+)
+CATALOGUE = {gpu.name: gpu for gpu in sorted((*map(_chip, _CHIPS), *_VARIANTS), key=lambda gpu: gpu.name)}
+
+# A PCIe card without an entry of its own counts as its SXM sibling.
+_OTHER_SPELLINGS = {
+    "a100": "a100-80gb a100-pcie a100-pcie-80gb",
+    "a100-40gb": "a100-pcie-40gb",
+    "b200": "b200-180gb b200-192gb",
+    "h100": "h100-80gb",
+    "h100-pcie": "h100-pcie-80gb",
+    "h200": "h200-141gb",
+    "l4": "l4-24gb",
+    "l40s": "l40s-48gb",
+    "rtx3090": "rtx3090-24gb",
+    "rtx4090": "rtx4090-24gb",
+    "rtx5090": "rtx5090-32gb",
+    "t4": "t4-16gb",
+    "v100": "v100-32gb v100-pcie v100-pcie-32gb",
+    "v100-16gb": "v100-pcie-16gb",
 }
 _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|tensor.?core|gpu|sxm(?:[2-6](?!\d))?|hbm[23]e?|[\W_]")
 
 
 def _key(spelling: str) -> str:
-    """`"NVIDIA A100-SXM4-40GB"` and `"a100_40g"` are both `"a10040g"`."""
-    key = re.sub(r"gi?b", "g", _NOISE.sub("", spelling.lower()))
-    return re.sub(r"(?<=\d00)(16|32|40|80)$", r"\1g", re.sub(r"(\d\dg)pcie$", r"pcie\1", key))
+    """`"NVIDIA A100-SXM4-40GB"` and `"a100_40g"` are both `"a10040"`."""
+    key = re.sub(r"(?<=\d)g(i?b)?", "", _NOISE.sub("", spelling.lower()))
+    return re.sub(r"(?<=\d00)(\d\d)pcie$", r"pcie\1", key)
 
 
-_NAMES = {_key(name): name for name in CATALOGUE} | _ALIASES
+_NAMES = {_key(spelling): name for name in CATALOGUE for spelling in (name, *_OTHER_SPELLINGS[name].split())}
 
 
 def find_gpu(spelling: str) -> Specification | None:
@@ -82,9 +113,10 @@ def find_gpu(spelling: str) -> Specification | None:
 
 
 def unknown_device(spelling: str) -> InputError:
-    near = difflib.get_close_matches(_key(spelling), [*_NAMES, "cpu"], n=1)
-    suggestion = f" Did you mean {_NAMES.get(near[0], near[0])!r}?" if near else ""
+    names = {**_NAMES, "cpu": "cpu", "cuda": "cuda"}
+    near = difflib.get_close_matches(_key(spelling) or "cuda", names, n=3)
+    choices = " or ".join(map(repr, dict.fromkeys(names[key] for key in near)))
     return InputError(
-        f"Unknown device {spelling!r}.{suggestion} The known ones are cpu, {', '.join(CATALOGUE)}. "
-        "Describe another with torchtailor.Device or in a device file."
+        f"Unknown device {spelling!r}.{choices and f' Did you mean {choices}?'} Choose from cpu, cuda, "
+        f"{', '.join(CATALOGUE)}, or describe your own with torchtailor.Device or in a JSON file."
     )

@@ -1,5 +1,6 @@
 """The figures that describe one device."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,35 +8,60 @@ import torch
 
 Precision = torch.dtype | Literal["tf32"]
 
+# The integer and 8-bit types that matrix units take run at one rate.
+_SAME_RATE = {"float8_e5m2": "float8_e4m3fn", "uint8": "int8", "qint8": "int8", "quint8": "int8"}
+
 
 @dataclass(frozen=True)
 class Specification:
     name: str
     backend: Literal["cpu", "cuda"]
     memory: int
-    """Bytes, as CUDA reports them: less than the figure on the box."""
+    """Bytes, as CUDA reports them: fewer than the figure on the box."""
     peaks: tuple[tuple[str, float], ...]
     """Dense FLOP/s of matrix products, by `precision_name`."""
+    sustained: float
+    """The share of its peak that the largest products reach, within the device's power limit."""
     bandwidth: float
     """Bytes per second, to and from the device's memory."""
     capability: tuple[int, int]
     """CUDA's compute capability; `(0, 0)` for a CPU."""
     multiprocessors: int
     """For a CPU, threads."""
+    clock: float
     cache: int
     """Bytes of the last-level cache."""
     link_bandwidth: float
     """Bytes per second to a neighbour, one way."""
+    op_overhead: float
+    """Seconds that Python, the dispatcher and autograd spend on a plain op."""
     source: str
+    corrections: tuple[tuple[str, float], ...] = ()
+    """From calibration: measured over predicted time, by kind of op."""
 
     @property
     def flops(self) -> dict[Precision, float]:
-        return {name if name == "tf32" else getattr(torch, name): peak for name, peak in self.peaks}
+        return {"tf32" if name == "tf32" else getattr(torch, name): peak for name, peak in self.peaks}
 
-    def peak(self, precision: Precision) -> float:
+    def has_units(self, precision: Precision | str) -> bool:
+        name = precision_name(precision)
+        return name in self._peaks or _SAME_RATE.get(name) in self._peaks
+
+    def peak(self, precision: Precision | str) -> float:
         """A precision with no units of its own runs at the speed of float32."""
-        peaks = dict(self.peaks)
-        return peaks.get(precision_name(precision), peaks["float32"])
+        name = precision_name(precision)
+        return self._peaks.get(name) or self._peaks.get(_SAME_RATE.get(name, "")) or self._peaks["float32"]
+
+    def correction(self, kind: str) -> float | None:
+        return self._corrections.get(kind)
+
+    @functools.cached_property
+    def _peaks(self) -> dict[str, float]:
+        return dict(self.peaks)
+
+    @functools.cached_property
+    def _corrections(self) -> dict[str, float]:
+        return dict(self.corrections)
 
 
 def precision_name(precision: Precision | str) -> str:

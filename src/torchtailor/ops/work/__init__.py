@@ -1,0 +1,20 @@
+"""The kernels that an op launches, and the work that each gives the device."""
+
+from torchtailor.hardware.roofline import Kernel
+from torchtailor.ops.work import convolution, elementwise, products, reductions  # noqa: F401 (they fill the tables)
+from torchtailor.ops.work.job import BY_FAMILY, BY_NAME, Job
+
+
+def kernels_of(job: Job) -> list[Kernel]:
+    """The op's main kernel comes first."""
+    call = job.call
+    if job.counts.family == "view" or not any(tensor.numel() for tensor in (*call.inputs, *call.outputs)):
+        return []
+    if any(not tensor.numel() for tensor in (*call.inputs[:1], *call.outputs[:1])) or (
+        job.counts.family in ("matmul", "convolution", "attention") and not job.counts.macs
+    ):
+        return BY_FAMILY["copy"](job)
+    named = BY_NAME.get(job.name) if call.op.namespace == "aten" else None
+    if job.is_foreach and job.counts.family != "reduction":
+        named = BY_FAMILY["pointwise"]
+    return (named or BY_FAMILY[job.counts.family])(job)

@@ -1,0 +1,155 @@
+"""Convolutions, as cuDNN and oneDNN run them."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchtailor.hardware.roofline import Kernel, kernel_time
+from torchtailor.ops.work.job import Job, by_name
+from torchtailor.ops.work.products import on_tensor_cores, precision_of, tiled_flops
+from torchtailor.ops.work.traffic import footprint, is_channels_last, is_dense, padded
+
+# Tensor cores take channels in eights, and the kernels walk them in blocks.
+_CHANNELS, _CHANNEL_BLOCK = 8, 64
+# Addressing one output of a depthwise convolution costs as much as this many taps.
+_TUNED_START, _PLAIN_START = 5, 12
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """`wide` has the weight's second dimension as its channels: the input, unless it is transposed."""
+
+    wide: Tensor
+    weight: Tensor
+    narrow: Tensor
+    groups: int
+    stride: int
+    dilated: bool
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[2:].numel()
+
+    @property
+    def positions(self) -> int:
+        return self.narrow.numel() // len(self.weight)
+
+    @property
+    def macs(self) -> int:
+        return self.positions * self.weight.numel()
+
+    @property
+    def traffic(self) -> int:
+        return footprint(self.wide) + footprint(self.weight) + footprint(self.narrow)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[1] == 1
+
+    @property
+    def is_channels_last(self) -> bool:
+        return is_channels_last(self.wide) or is_channels_last(self.weight)
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.taps == self.stride == self.groups == 1
+
+
+@by_name("convolution convolution_backward")
+def _convolution(job: Job) -> list[Kernel]:
+    call = job.call
+    source, result = call["input"], call["grad_output"] if job.is_backward else call.result
+    wide, narrow = (result, source) if call["transposed"] else (source, result)
+    shape = _Shape(
+        wide, call["weight"], narrow, call["groups"], math.prod(call["stride"]), max(call["dilation"]) > 1
+    )
+    one_pass = _on_gpu(shape, job) if job.on_gpu else _on_cpu(shape, job)
+    recopies = [_recopy(source)] * (not is_dense(source))
+    if not job.is_backward:
+        adds_bias = job.on_gpu and call["bias"] is not None and one_pass[0].kind != "plain depthwise"
+        return [*one_pass, *recopies, *[_recopy(result)] * adds_bias]
+    for_input, for_weight, for_bias = call["output_mask"]
+    sums_bias = [Kernel("reduction", footprint(result), 2 * result.numel())] * for_bias
+    return [*one_pass * (for_input + for_weight), *recopies, *sums_bias]
+
+
+def _recopy(tensor: Tensor) -> Kernel:
+    return Kernel("strided", 2 * footprint(tensor), tensor.numel())
+
+
+def _relayout(tensor: Tensor, channels: int) -> Kernel:
+    """To or from channels-last order, in which it has `channels`."""
+    growth = channels / tensor.shape[1]
+    steps = tensor.numel() * padded(channels, 32) / tensor.shape[1]
+    return Kernel("layout", footprint(tensor) * (1 + growth), steps)
+
+
+def _on_gpu(shape: _Shape, job: Job) -> list[Kernel]:
+    precision = precision_of(shape.weight.dtype, job.device, "conv")
+    if shape.is_depthwise:
+        return [_depthwise(shape, job)]
+    flops = 2.0 * shape.macs
+    direct = [Kernel("direct convolution", shape.traffic, flops, flops)]
+    if not on_tensor_cores(precision, job.device):
+        few_channels = shape.weight.shape[1] < _CHANNELS
+        return direct if few_channels else [Kernel("scalar matmul", shape.traffic, flops, flops, precision)]
+    choices = [_implicit_matmul(shape, precision, job), direct]
+    if shape.is_matmul and not shape.is_channels_last:
+        choices.append([_matmul_by_image(shape, precision, job)])
+    return min(choices, key=lambda kernels: sum(kernel_time(each, job.device).seconds for each in kernels))
+
+
+def _implicit_matmul(shape: _Shape, precision: str, job: Job) -> list[Kernel]:
+    """Tensor cores want channels last, so other tensors are converted on the way in and out."""
+    outputs, inputs = len(shape.weight) // shape.groups, shape.weight.shape[1]
+    depth = shape.taps * padded(inputs, 16 if shape.groups > 1 else 4)
+    flops = tiled_flops(shape.groups, shape.positions, outputs, depth, job.device)
+    walked = padded(inputs, _CHANNEL_BLOCK) if inputs > _CHANNELS or shape.groups > 1 else 16
+    blocks = padded(len(shape.weight), _CHANNEL_BLOCK)
+    steps = 2.0 * shape.positions * blocks * (shape.taps * walked + _CHANNEL_BLOCK)
+    kernels = [Kernel("convolution", shape.traffic, steps, flops, precision)]
+    for tensor in (shape.wide, shape.narrow):
+        if not shape.is_channels_last or tensor.shape[1] % _CHANNELS:
+            kernels.append(_relayout(tensor, padded(tensor.shape[1], _CHANNELS)))
+    if not shape.is_channels_last and shape.taps > 1:
+        kernels.append(Kernel("layout", 2 * footprint(shape.weight), shape.weight.numel()))
+    return kernels
+
+
+def _matmul_by_image(shape: _Shape, precision: str, job: Job) -> Kernel:
+    """A 1x1 convolution needs no conversion if each image is multiplied by the weight on its own."""
+    (outputs, inputs), images = shape.weight.shape[:2], len(shape.narrow)
+    pixels = shape.positions // images
+    if pixels == 1:
+        images, pixels = 1, padded(images, _CHANNELS)
+    flops = tiled_flops(images, pixels, outputs, inputs, job.device)
+    if pixels % _CHANNELS == inputs % _CHANNELS == 0:
+        return Kernel("matmul", shape.traffic, shape.narrow.numel(), flops, precision)
+    steps = 2.0 * images * padded(pixels, 64) * padded(outputs, 64) * (inputs + 128)
+    return Kernel("unaligned matmul", shape.traffic, steps * (1.6 if pixels % 2 else 1), flops, precision)
+
+
+def _depthwise(shape: _Shape, job: Job) -> Kernel:
+    """No tensor cores. cuDNN's tuned kernels serve channels-last tensors, and 16 bits at stride 1."""
+    outputs = shape.narrow.numel()
+    if shape.is_channels_last:
+        return Kernel("depthwise", shape.traffic, outputs * (shape.taps + _TUNED_START), 2.0 * shape.macs)
+    width, size = shape.narrow.shape[-1], shape.weight.shape[-1]
+    is_tuned = shape.weight.element_size() == 2 and shape.stride == 1 and not shape.dilated
+    if is_tuned and shape.weight.dim() == 4 and size in (1, 3, 5) and shape.taps == size**2 and width >= 7:
+        steps = outputs * (shape.taps + _TUNED_START) * padded(width, 32 if width > 8 else 16) / width
+        return Kernel("depthwise", shape.traffic, steps, 2.0 * shape.macs)
+    # Backward visits every position of the input, whatever the stride.
+    visited = shape.wide.numel() if job.is_backward else outputs
+    return Kernel("plain depthwise", shape.traffic, visited * (shape.taps + _PLAIN_START), 2.0 * shape.macs)
+
+
+def _on_cpu(shape: _Shape, job: Job) -> list[Kernel]:
+    """oneDNN copies every operand into a blocked layout of its own, unless it is channels-last."""
+    precision = precision_of(shape.weight.dtype, job.device)
+    activations = 0 if shape.is_channels_last else shape.wide.numel() + shape.narrow.numel()
+    copied = activations + 2 * shape.weight.numel()
+    if shape.is_depthwise:
+        return [Kernel("depthwise", shape.traffic, copied + shape.macs / 8, 2.0 * shape.macs, precision)]
+    return [Kernel("convolution", shape.traffic, copied, 2.0 * shape.macs, precision)]
