@@ -15,8 +15,9 @@ def forward(conv: Convolution, ledger: Ledger) -> None:
         return
     mirror = conv.mirrored()
     kernel = data_kernel(mirror)
-    # Only the channels-last kernels add a bias themselves; the others go through a buffer.
-    buffer = kernel.input or mirror.input_bytes() if conv.biased and not kernel.channels_last else 0
+    # Only the undilated batched-matmul kernels add a bias themselves; the others go through a buffer.
+    adds_bias = kernel.channels_last and not conv.is_dilated
+    buffer = kernel.input or mirror.input_bytes() if conv.biased and not adds_bias else 0
     ledger.borrow(buffer, kernel.output, kernel.weight, kernel.scratch, kernel.input or mirror.input_bytes())
     _compute_input(mirror, ledger)
 

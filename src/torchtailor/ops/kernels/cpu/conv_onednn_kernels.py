@@ -66,8 +66,7 @@ def data_kernel(conv: Convolution) -> Kernel:
         and not (conv.is_strided and conv.is_dilated)
     ):
         return _blocked(conv)
-    shared = conv.batch > 1 or conv.groups > 2
-    return Kernel(scratch=_columns(conv) * (torch.get_num_threads() if shared else 1))
+    return _unfolding_data(conv)
 
 
 def weight_kernel(conv: Convolution) -> Kernel:
@@ -188,11 +187,23 @@ def _unfolding_forward(conv: Convolution) -> Kernel:
     return Kernel(scratch=columns * torch.get_num_threads())
 
 
+def _unfolding_data(conv: Convolution) -> Kernel:
+    scratch = _columns(conv)
+    if conv.is_channels_last:
+        # All slices are unfolded at once, and a group's gradient is summed apart.
+        scratch = scratch * prod(conv.out_size[:-2]) + _group_image(conv) * (conv.groups > 1)
+    return Kernel(scratch=scratch * (torch.get_num_threads() if conv.batch > 1 or conv.groups > 2 else 1))
+
+
+def _group_image(conv: Convolution) -> int:
+    return conv.input_bytes(conv.group_in) // conv.batch
+
+
 def _unfolding_weight(conv: Convolution) -> Kernel:
     threads = torch.get_num_threads()
     if prod(conv.out_size[-2:]) // threads >= 256 or (conv.batch == 1 and conv.groups <= 2):
         threads = 1
     # oneDNN books one float of partial sums for each byte of the weight.
     partial_sums = FLOAT * conv.weight_bytes()
-    transposed_image = conv.input_bytes(conv.group_in) // conv.batch if conv.is_channels_last else 0
+    transposed_image = _group_image(conv) if conv.is_channels_last else 0
     return Kernel(scratch=threads * (_columns(conv) + partial_sums + transposed_image))

@@ -1,8 +1,6 @@
 """Pointwise ops, reductions and softmax. On a CPU, an operand of another dtype is first cast whole."""
 
 import functools
-from collections.abc import Iterable
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,7 +8,16 @@ from torch import Tensor
 from torchtailor._torch.cpu import onednn_supports
 from torchtailor._torch.schema import Op
 from torchtailor.ops.call import Call, tensors_in
-from torchtailor.ops.kernels.cpu.sizes import aten, cast, copied, is_16_bit, nbytes, widened, workspace
+from torchtailor.ops.kernels.cpu.sizes import (
+    aten,
+    cast,
+    copied,
+    is_16_bit,
+    nbytes,
+    summing,
+    widened,
+    workspace,
+)
 from torchtailor.ops.registry import WORKSPACE, Formula
 
 _TRANSPOSE_TILE = 60 * 60
@@ -55,7 +62,12 @@ def _gelu_backward(call: Call) -> int:
     return _promotion(call)
 
 
-@workspace(*aten("isinf"))
+@workspace("aten.log_sigmoid_forward")
+def _log_sigmoid(call: Call) -> int:
+    return copied(call["self"])
+
+
+@workspace("aten.isinf")
 def _is_infinite(call: Call) -> int:
     return nbytes(call["self"]) * call["self"].is_floating_point()
 
@@ -89,19 +101,11 @@ def _norm(call: Call) -> int:
     return cast(call["self"], call.get("dtype") or call["self"].dtype)
 
 
-def _reduces_one_run(tensor: Tensor, dims: Iterable[int] | None) -> bool:
-    """Whether the reduced dimensions merge into one."""
-    reduced = (dims or range(tensor.dim())) if tensor.dim() else ()
-    axes = sorted((tensor.stride(dim), tensor.shape[dim]) for dim in reduced if tensor.shape[dim] > 1)
-    return all(stride * size == outer for (stride, size), (outer, _) in pairwise(axes))
-
-
 @workspace("aten.sum")
 def _sum(call: Call) -> int:
     data, result = call["self"], call.result
-    if is_16_bit(result) and not _reduces_one_run(data, call.get("dim")):
-        return cast(data, result.dtype) + cast(data, torch.float32) + widened(result)
-    return cast(data, result.dtype)
+    staging = summing(data, call.get("dim")) if is_16_bit(result) else 0
+    return cast(data, result.dtype) + staging + widened(result) * (staging > 0)
 
 
 @workspace("aten.mean")

@@ -129,7 +129,8 @@ def _masked_scatter(call: Call) -> int:
 
 @workspace("aten.cat")
 def _cat(call: Call) -> int:
-    return max((cast(tensor, call.result.dtype) for tensor in call["tensors"]), default=0)
+    """A piece of another dtype is staged in its own dtype."""
+    return max((nbytes(tensor) for tensor in call["tensors"] if tensor.dtype != call.result.dtype), default=0)
 
 
 @workspace("aten.roll")

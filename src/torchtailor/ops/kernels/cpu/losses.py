@@ -65,8 +65,10 @@ def _soft_margin_backward(call: Call) -> int:
 
 @workspace("aten.binary_cross_entropy_with_logits")
 def _with_logits(call: Call) -> int:
-    # The log-sigmoid and the loss; unreduced, the second is the result.
-    return _unreduced(call) * (1 + (call["reduction"] != _NONE)) + _reducing(call)
+    elementwise = _unreduced(call)
+    # First the log-sigmoid and its buffer; then the log-sigmoid and the loss, which is reduced.
+    peak = 2 * elementwise + max(copied(call["self"]), _reducing(call))
+    return peak - elementwise * (call["reduction"] == _NONE)
 
 
 @workspace(*aten("nll_loss_forward nll_loss2d_forward multi_margin_loss multi_margin_loss_backward"))

@@ -18,6 +18,7 @@ from torchtailor.ops.kernels.cpu.sizes import (
     new,
     outputs,
     require,
+    summing,
     widened,
     workspace,
 )
@@ -100,7 +101,7 @@ def _batch_norm_backward_scratch(call: Call) -> int:
     if _batch_norm_backward_is_vectorised(call):
         # The input's gradient is allocated twice, and the first is dropped only then.
         return nbytes(call.result[0])
-    return int(data.shape[1] * accumulator_size(data) + widened(data))
+    return int(data.shape[1] * accumulator_size(data) + summing(call["grad_out"], [0, *range(2, data.dim())]))
 
 
 @outputs("aten.native_group_norm.default")

@@ -25,7 +25,8 @@ def _quantized(names: str) -> list[str]:
 _INTEGER_LINEARS = _quantized("linear linear_relu linear_dynamic linear_relu_dynamic")
 _HALF_LINEARS = _quantized("linear_dynamic_fp16 linear_relu_dynamic_fp16")
 _CONVOLUTIONS = _quantized(
-    "conv1d conv2d conv3d conv1d_relu conv2d_relu conv3d_relu conv_transpose1d conv_transpose2d conv_transpose3d"
+    "conv1d conv2d conv3d conv1d_relu conv2d_relu conv3d_relu"
+    " conv_transpose1d conv_transpose2d conv_transpose3d"
 )
 
 

@@ -47,12 +47,10 @@ def _contiguous_input(call: Call) -> int:
 
 @workspace(*_backward(f"{_MAX_POOLS} {_POOLS} {_PADS} {_UPSAMPLING}"))
 def _dense_gradients(call: Call) -> int:
-    """The incoming gradient sets the layout; a result laid out otherwise is computed in a copy."""
+    """Mostly the incoming gradient sets the layout; a result laid out otherwise is computed in a copy."""
     gradient = call[0]
-    return sum(
-        copied(tensor, layout_of(gradient))
-        for tensor in tensors_in([gradient, call.get("indices"), call.result])
-    )
+    layout = layout_of(call.result if "adaptive_max" in str(call.op) else gradient)
+    return sum(copied(tensor, layout) for tensor in tensors_in([gradient, call.get("indices"), call.result]))
 
 
 @workspace(*(f"{name}.default" for name in aten(f"{_NEAREST} upsample_bilinear2d")))
@@ -74,12 +72,6 @@ def _antialiased_upsample(call: Call) -> int:
         before != after for before, after in zip(image.shape[2:], result.shape[2:], strict=True)
     )
     return int(nbytes(result) // result.shape[2] * image.shape[2]) if both_change else 0
-
-
-@outputs("aten.max_unpool2d.default")
-def _unpooled(call: Call) -> Tensor:
-    result = call.op(*call.args, **call.kwargs)
-    return new(result.shape, result.dtype, layout_of(call["self"]))
 
 
 @outputs("aten.fractional_max_pool3d_backward.default")

@@ -1,7 +1,8 @@
 """The vocabulary of the CPU rules: sizes of copies, new results, and a running account of allocations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -57,6 +58,14 @@ def is_16_bit(tensor: Tensor) -> bool:
 def widened(tensor: Tensor) -> int:
     """What a 32-bit copy of 16-bit data allocates."""
     return tensor.numel() * FLOAT * is_16_bit(tensor)
+
+
+def summing(tensor: Tensor, dims: Iterable[int] | None) -> int:
+    """16-bit data is summed from a 32-bit copy, unless the summed dimensions merge into one."""
+    summed = (dims or range(tensor.dim())) if tensor.dim() else ()
+    axes = sorted((tensor.stride(dim), tensor.shape[dim]) for dim in summed if tensor.shape[dim] > 1)
+    merges = all(stride * size == outer for (stride, size), (outer, _) in pairwise(axes))
+    return 0 if merges else widened(tensor)
 
 
 def accumulator_size(tensor: Tensor) -> int:

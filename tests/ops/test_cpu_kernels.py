@@ -1,0 +1,221 @@
+"""Layouts and scratch of torch's own CPU kernels against the real ones, on seeded random layouts."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.ao.nn.quantized as quantized
+import torch.nn.functional as F
+from torch import nn
+
+import torchtailor as tt
+from support.kernel_audit import assert_predicted, forward_and_backward, scrambled
+
+IMAGE = (3, 8, 14, 10)
+MATRIX = (40, 50)
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def like(tensor, *shape):
+    return torch.rand(shape or tensor.shape, dtype=tensor.dtype)
+
+
+def index(limit, *shape):
+    return torch.randint(limit, shape)
+
+
+def both(name, backward="backward"):
+    return f"{name} {name}_{backward}"
+
+
+# The ops to check, and a function of one tensor that reaches them.
+IMAGE_CASES = {
+    both("max_pool2d_with_indices"): lambda x: F.max_pool2d(x, 3, 2),
+    both("avg_pool2d"): lambda x: F.avg_pool2d(x, 2),
+    both("_adaptive_avg_pool2d"): lambda x: F.adaptive_avg_pool2d(x, (5, 3)),
+    both("adaptive_max_pool2d"): lambda x: F.adaptive_max_pool2d(x, (5, 3)),
+    both("upsample_nearest2d"): lambda x: F.interpolate(x, scale_factor=2),
+    both("upsample_bilinear2d"): lambda x: F.interpolate(x, scale_factor=6, mode="bilinear"),
+    both("reflection_pad2d"): lambda x: F.pad(x, (1, 2, 3, 1), mode="reflect"),
+    both("_softmax", "backward_data"): lambda x: x.softmax(1),
+    both("_log_softmax", "backward_data"): lambda x: x.log_softmax(-1),
+    both("gelu"): F.gelu,
+    both("native_layer_norm"): lambda x: F.layer_norm(x, (10,), like(x, 10).requires_grad_()),
+    both("mse_loss"): lambda x: F.mse_loss(x, like(x)),
+    both("smooth_l1_loss"): lambda x: F.smooth_l1_loss(x, like(x), reduction="sum"),
+    "huber_loss": lambda x: F.huber_loss(x, like(x)),
+    "binary_cross_entropy_with_logits": lambda x: F.binary_cross_entropy_with_logits(x, like(x)),
+    "nll_loss2d_forward": lambda x: F.nll_loss(x.contiguous(), index(8, 3, 14, 10)),
+    "pixel_shuffle pixel_unshuffle": lambda x: F.pixel_shuffle(x, 2),
+    "_safe_softmax": lambda x: torch.ops.aten._safe_softmax(x, -1),
+    "sum": lambda x: x.sum((0, 2)) + x.sum((2, 3))[0, :, None] + (x > 0).sum(),
+    "mean": lambda x: x.mean((2, 3)),
+    "logsumexp": lambda x: x.logsumexp(1),
+    "cumsum": lambda x: x.cumsum(1, dtype=torch.float64),
+    "roll": lambda x: x.roll((1, 2, 3), (1, 2, 3)),
+    "cat": lambda x: torch.cat([x, x.double()], 1),
+    "sort": lambda x: x.flatten().sort(),
+    "topk": lambda x: x.topk(3, 2),
+    "gather scatter_add": lambda x: x.gather(1, index(8, 3, 4, 14, 10)),
+    "index_select": lambda x: x.index_select(1, index(8, 5)),
+    "index": lambda x: x[:, index(8, 40).int()],
+    "mul": lambda x: x * (x > 0) * 0.5 * torch.tensor(2.0, dtype=torch.float64),
+    "add_": lambda x: x.clone().add_(torch.ones(x.shape, dtype=torch.float64)),
+    "div": lambda x: x + index(9, *IMAGE) / 2,
+    "where": lambda x: torch.where(x > 0, x, like(x).double()),
+    "lt": lambda x: x * (x < index(9, *IMAGE)),
+}
+MATRIX_CASES = {
+    "mm": lambda x: x @ like(x, 50, 30).requires_grad_(),
+    "addmm": lambda x: F.linear(x, like(x, 30, 50), like(x, 30)),
+    "bmm": lambda x: x.unflatten(0, (2, 20)) @ like(x, 2, 50, 30),
+    "mv": lambda x: x @ like(x, 50),
+    "embedding embedding_dense_backward": lambda x: F.embedding(index(40, 1, 30).expand(4, 30), x),
+    "nll_loss_forward": lambda x: F.nll_loss(x, index(50, 40)),
+    "clone": lambda x: x.repeat(2, 1).T.contiguous(),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("names", [*IMAGE_CASES, *MATRIX_CASES])
+def test_op(names, dtype):
+    rng = random.Random(names)
+    function, shape = (IMAGE_CASES[names], IMAGE) if names in IMAGE_CASES else (MATRIX_CASES[names], MATRIX)
+
+    def run():
+        for _ in range(8):
+            forward_and_backward(rng, function, scrambled(rng, *shape, dtype=dtype))
+
+    assert_predicted(run, names, share=0.02)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "parameter_dtype"),
+    [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32)],
+    ids=str,
+)
+def test_norms(dtype, parameter_dtype):
+    rng = random.Random(0)
+
+    def run():
+        for _ in range(20):
+            shape = rng.choice([(200, 8), (6, 8, 70), IMAGE, (2, 8, 5, 6, 7)])
+            scale, last = (torch.ones(size, dtype=parameter_dtype) for size in (8, shape[-1]))
+            batch_norm = partial(F.batch_norm, running_mean=0 * scale, running_var=scale.clone())
+            for function, weight in (
+                (lambda x, w: batch_norm(x, weight=w, bias=w, training=rng.random() < 0.7), scale),  # noqa: B023
+                (lambda x, w: F.group_norm(x, 4, w, w), scale),
+                (lambda x, w: F.layer_norm(x, w.shape, w, w), last),
+            ):
+                forward_and_backward(rng, function, scrambled(rng, *shape, dtype=dtype), weight)
+
+    norms = " ".join(both(f"native_{kind}_norm") for kind in ("batch", "group", "layer"))
+    assert_predicted(run, norms, share=0.02, slack=256)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_flash_attention(threads):
+    rng = random.Random(0)
+
+    def run():
+        for queries, keys in ((5, 7), (40, 600), (200, 64), (770, 30)):
+            query, key = (
+                torch.randn(1, queries, 4, 8).transpose(1, 2),
+                torch.randn(1, rng.choice([2, 4]), keys, 8),
+            )
+            mask = rng.choice([None, torch.randn(keys, queries).T, torch.randn(1, 1, 1, keys)])
+            attend = partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
+            forward_and_backward(rng, attend, query, key, key)
+
+    torch.set_num_threads(threads)
+    try:
+        assert_predicted(run, both("_scaled_dot_product_flash_attention_for_cpu"))
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(("length", "hidden"), [(10, 512), (70, 32), (6, 16)])
+@torch.no_grad()
+def test_encoder_fast_path(norm_first, length, hidden):
+    layer = nn.TransformerEncoderLayer(64, 4, hidden, batch_first=True, norm_first=norm_first).eval()
+    tokens = torch.randn(3, length, 64)
+    padding = torch.arange(length) >= torch.tensor([length, 5, 3])[:, None]
+    causal = torch.ones(length, length, dtype=torch.bool).triu(1)
+
+    def run():
+        for masks in ({}, {"src_key_padding_mask": padding}, {"src_mask": causal}):
+            layer(tokens, **masks)
+        for options in ({}, {"need_weights": False}, {"average_attn_weights": False}, {"attn_mask": causal}):
+            layer.self_attn(tokens, tokens, tokens, **options)
+
+    assert_predicted(run, "_transformer_encoder_layer_fwd _native_multi_head_attention", share=0.02)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_grouped_products(dtype):
+    rows, experts = torch.randn(48, 16, dtype=dtype), torch.randn(3, 20, 16, dtype=dtype).mT
+    offsets = torch.tensor([16, 24, 48], dtype=torch.int32)
+
+    def run():
+        torch._grouped_mm(rows, experts, offsets)
+        torch._grouped_mm(rows.T, rows, offsets)
+        torch._grouped_mm(experts.mT, rows.T, offsets)
+        torch._grouped_mm(experts.mT, experts)
+
+    assert_predicted(run, "_grouped_mm")
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("include_last_offset", [False, True])
+def test_embedding_bags(mode, include_last_offset):
+    bag = nn.EmbeddingBag(100, 256, mode=mode, include_last_offset=include_last_offset)
+    indices, offsets = index(100, 60), torch.arange(0, 61, 3)
+    assert_predicted(lambda: bag(indices, offsets), "_embedding_bag", share=0.02)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="the rules are FBGEMM's")
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_quantised_layers():
+    linear, dynamic = quantized.Linear(10, 30), quantized.dynamic.Linear(10, 30)
+    image = torch.randn(IMAGE)
+
+    def run():
+        integers = torch.quantize_per_tensor(image, 0.1, 3, torch.quint8)
+        dynamic(image.transpose(0, 1))
+        linear(integers).dequantize()
+        torch.ops.quantized.add(integers, integers, 0.1, 0)
+        convolution(integers)
+        transposed(integers)
+
+    engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "fbgemm"
+    try:
+        convolution, transposed = quantized.Conv2d(8, 16, 3), quantized.ConvTranspose2d(8, 4, 3, stride=2)
+        assert_predicted(
+            run, "quantize_per_tensor linear_dynamic linear dequantize add conv2d conv_transpose2d"
+        )
+    finally:
+        torch.backends.quantized.engine = engine
+
+
+class Grouped(nn.Module):
+    def forward(self, rows):
+        return torch._grouped_mm(rows, torch.ones(3, 16, 8), torch.tensor([2, 4, 6], dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("layer", "data", "message"),
+    [
+        (nn.BatchNorm2d(4), torch.ones(2, 3, 5, 5), "3"),
+        (nn.BatchNorm1d(4), torch.ones(2, 4, dtype=torch.float64), "float64"),
+        (nn.LayerNorm(4), torch.ones(2, 5), r"\[4\]"),
+        (nn.GroupNorm(2, 4), torch.ones(2, 6, 5), r"\[4\]"),
+        (Grouped(), torch.ones(6, 12), "cannot multiply"),
+    ],
+)
+def test_rules_reject_what_the_real_kernel_rejects(layer, data, message):
+    with pytest.raises(RuntimeError):
+        layer(data)
+    with pytest.raises(tt.TailorError, match=message):
+        tt.estimate(layer, data)

@@ -1,0 +1,83 @@
+"""The estimated peak of a whole step against the allocator's own events."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from support.peaks import STEPS, converted, estimated_and_real, onednn_as_measured, tolerance, uses_onednn
+from support.zoo import ZOO
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
+
+slow = pytest.mark.skipif(os.environ.get("TORCHTAILOR_SLOW") != "1", reason="set TORCHTAILOR_SLOW=1")
+
+
+@pytest.fixture
+def check(request):
+    def check_peak(model, args=(), kwargs=None, **step):
+        if uses_onednn(model):
+            request.applymarker(onednn_as_measured)
+        estimated, real = estimated_and_real(model, args, kwargs, **step)
+        assert estimated == pytest.approx(real, rel=tolerance(model)), step
+
+    return check_peak
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_zoo(name, check):
+    case = ZOO[name]()
+    for step in STEPS.values():
+        check(*case, **step)
+
+
+def sixteen_bit_cases(*quick):
+    return [pytest.param(name, marks=() if name in quick else slow) for name in ZOO]
+
+
+@pytest.mark.parametrize("name", sixteen_bit_cases("llama", "transformer_encoder"))
+def test_bfloat16(name, check):
+    case = converted(ZOO[name](), torch.bfloat16)
+    check(*case)
+    check(*case, train=True)
+
+
+@pytest.mark.parametrize("name", sixteen_bit_cases("bert"))
+def test_autocast(name, check):
+    case = ZOO[name]()
+    check(*case, autocast=torch.bfloat16)
+    check(*case, train=True, autocast=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v3", *(pytest.param(name, marks=slow) for name in ("resnet50", "unet"))]
+)
+def test_channels_last(name, check):
+    case = converted(ZOO[name](), channels_last=True)
+    check(*case)
+    check(*case, train=True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "features", "hidden"), [(4, 2, 6, 8), (30, 1, 10, 20), (3, 130, 40, 64)]
+)
+def test_small_lstms(steps, batch, features, hidden, check):
+    model, sequence = nn.LSTM(features, hidden, num_layers=2), torch.randn(steps, batch, features)
+    check(model, sequence)
+    check(model, sequence, train=True)
+
+
+@pytest.mark.parametrize("lengths", [(60, 30, 20), (40, 40, 40), (9, 3, 1)])
+@pytest.mark.parametrize(("heads", "hidden"), [(2, 16), (8, 64), (2, 1024)])
+def test_encoder_on_nested_batches(lengths, heads, hidden, check):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, heads, hidden, batch_first=True), 2)
+    padding = torch.arange(60) >= torch.tensor(lengths)[:, None]
+    check(model, torch.randn(3, 60, 64), {"src_key_padding_mask": padding})
+
+
+@slow
+def test_full_size_resnet(check):
+    model, images = pytest.importorskip("torchvision.models").resnet50(), torch.randn(4, 3, 224, 224)
+    check(model, images)
+    check(model, images, train=True)
