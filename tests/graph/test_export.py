@@ -138,7 +138,8 @@ def test_outputs_are_freed_without_the_collector():
     exported = export(model, x)
     gc.disable()
     try:
-        assert weakref.ref(exported.run(model, x))() is None
+        output = weakref.ref(exported.run(model, x))
+        assert output() is None
     finally:
         gc.enable()
 
@@ -213,3 +214,24 @@ def test_real_models_match_and_all_their_ops_have_rules(name):
             "model.layers.1",
         ]
         assert "model.layers.1.mlp.up_proj" in map(module_path, nodes)
+
+
+def test_changed_settings_do_not_match():
+    model, x = nn.Sequential(nn.LeakyReLU(0.1)), torch.ones(2)
+    exported = export(model, x)
+    model[0].negative_slope = 0.2
+    assert not exported.matches(model, x)
+
+
+def test_the_roots_hooks_can_be_left_out():
+    model, x = nn.Sequential(nn.ReLU()), torch.ones(1)
+    for module in model.modules():
+        module.register_forward_hook(lambda module, args, output: output * 2)
+    assert export(model, x).run(model, x) == 4
+    assert export(model, x, root_hooks=False).run(model, x) == 2
+    assert export(model, x).hooked == ("0",)
+
+
+def test_a_tensor_without_strides_is_an_export_error():
+    with pytest.raises(ExportError):
+        export(nn.LazyLinear(2), torch.ones(2))

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torchtailor._torch import export as private
 from torchtailor.errors import TraceError
 from torchtailor.graph.origin import Locator, origin, user_line
-from torchtailor.graph.state import MISSING, Slot, borrowed, contents, model_tensors
+from torchtailor.graph.state import MISSING, Slot, borrowed, contents, model_tensors, settings
 from torchtailor.graph.structure import Constant, Flat, Structure, build, flatten
 
 Keywords = Mapping[str, Any] | None
@@ -52,8 +52,13 @@ class Exported:
     _changed_arguments: tuple[int, ...]
     _overwritten: dict[Slot, Constant | None]
 
+    @property
+    def assigned(self) -> tuple[Slot, ...]:
+        """The attributes and buffers that the forward pass replaces."""
+        return tuple(self._overwritten)
+
     def matches(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> bool:
-        """Whether shapes, dtypes, ties, flags and all other arguments are as they were at the export.
+        """Whether shapes, dtypes, ties, flags, settings and all other arguments are as they were at the export.
 
         Devices, the grad mode and autocast are for the caller to compare.
         """
@@ -103,24 +108,26 @@ def export(
     train: bool | None = None,
     autocast: torch.dtype | None = None,
     device: torch.device | str | None = None,
+    root_hooks: bool = True,
 ) -> Exported:
     """Reads no values, allocates no activations and leaves the model and the arguments as they were.
 
     `train` is a step's; `None` keeps the present flags and grad mode. Autocast, given here or already on,
     shows in the values' dtypes but adds no nodes: run the graph under it too. `meta` tensors stand for
-    tensors on `device`, which by default is where the others are, or the CPU.
+    tensors on `device`, which by default is where the others are, or the CPU. A graph that is to stand in
+    for `model.forward` needs `root_hooks=False`, or the model's own hooks would run twice.
     """
     with borrowed(model):
         if train is not None and not (train and model.training):
             model.train(train)
-        capture = _Capture(model, _flatten_call(args, kwargs))
+        capture = _Capture(model, _flatten_call(args, kwargs), root_hooks)
         tensors = [*capture.state.values(), *capture.call.tensors]
         place = torch.device(device or next((t.device for t in tensors if not t.is_meta), "cpu"))
         with (
             torch.set_grad_enabled(torch.is_grad_enabled() if train is None else train),
             torch.autocast(place.type, autocast) if autocast else contextlib.nullcontext(),
         ):
-            program = capture.export(private.fake_like(tensors, place))
+            program = capture.export(tensors, place)
         return _package(program, capture)
 
 
@@ -139,8 +146,10 @@ def _describe(flat: Flat) -> Hashable:
 
 
 def _model_signature(model: nn.Module) -> Hashable:
-    state = model_tensors(model)
-    return tuple(state), _describe(flatten(tuple(state.values()))), tuple(m.training for m in model.modules())
+    values = contents(model)
+    state = {slot: value for slot, value in values.items() if isinstance(value, Tensor)}
+    flags = tuple(module.training for module in model.modules())
+    return tuple(state), _describe(flatten(tuple(state.values()))), flags, settings(values)
 
 
 def _guard(value: Any) -> Constant | None:
@@ -150,13 +159,14 @@ def _guard(value: Any) -> Constant | None:
 class _Capture:
     """Runs the model as a function of tensors, its own among them, and notes what else it did."""
 
-    def __init__(self, model: nn.Module, call: Flat) -> None:
+    def __init__(self, model: nn.Module, call: Flat, root_hooks: bool) -> None:
+        self.function = model if root_hooks else model.forward
         self.model, self.call, self.locator = model, call, Locator(model)
         self.slots = model_tensors(model)
         first = {id(tensor): slot for slot, tensor in reversed(self.slots.items())}
         self.state = {slot: tensor for slot, tensor in self.slots.items() if first[id(tensor)] == slot}
 
-    def export(self, fakes: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
+    def export(self, examples: Sequence[Tensor], device: torch.device) -> torch.export.ExportedProgram:
         trace = self._trace
 
         class Function(nn.Module):
@@ -165,7 +175,9 @@ class _Capture:
 
         try:
             with private.quiet():
-                program = torch.export.export(Function(), (fakes,), strict=False)
+                program = torch.export.export(
+                    Function(), (private.fake_like(examples, device),), strict=False
+                )
         except ExportError:
             raise
         except Exception as error:
@@ -187,7 +199,7 @@ class _Capture:
                 slot.table(self.model)[slot.attribute] = twins[id(tensor)]
             old = contents(self.model)
             try:
-                output = self.model(*args, **dict(keywords))
+                output = self.function(*args, **dict(keywords))
             except Exception as error:
                 private.drop_partial_graph(error)
                 raise self._explain(error) from error

@@ -216,6 +216,8 @@ class _Search:
         is_partial = isinstance(first, Axis) and not first.covers
         if node in escaping and (is_partial or isinstance(node.meta["val"], (list, tuple))):
             return True
+        if _is_item(node) and node.args[0] not in inside:
+            return True
         # A write must land in memory that was made for this piece.
         targets = list(self.effects.writes(node))
         for target in targets:

@@ -1,7 +1,7 @@
 """A model's tensors as inputs of its graph, and the attributes that its forward pass assigns."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -41,22 +41,41 @@ def model_tensors(model: nn.Module) -> dict[Slot, Tensor]:
     return {slot: value for slot, value in contents(model).items() if isinstance(value, Tensor)}
 
 
+def settings(values: dict[Slot, Any]) -> Hashable:
+    """The plain values that a graph bakes in: a dropout's rate, an adapter's switch, a config's flags."""
+    found: list[Hashable] = []
+    seen: set[int] = set()
+    for slot, value in values.items():
+        if isinstance(value, (int, float, str)):
+            found.append((slot, repr(value)))
+        elif id(value) not in seen and not isinstance(value, Tensor):
+            seen.add(id(value))
+            members = _items(value) if isinstance(value, (list, tuple, dict)) else ()
+            found += [(slot, repr(item)) for item in members if isinstance(item, (int, float, str))]
+            # Saving a model rewrites its config's strings, which no graph depends on.
+            fields = getattr(value, "__dict__", {}).items()
+            found += [(slot, name, repr(item)) for name, item in fields if isinstance(item, (int, float))]
+    return tuple(found)
+
+
 class Snapshot:
     """What each module holds, to one level inside its lists, sets and dicts."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._saved = [
-            (f"{path}.{name}".removeprefix("."), name in BOOKKEEPING, value, _items(value))
-            for path, module in model.named_modules()
-            for name, value in (("training", vars(module)), *vars(module).items())
-            if type(value) in (list, set) or isinstance(value, dict)
-        ]
+        self._saved = [(vars(module), _items(vars(module))) for module in model.modules()]
+        self._users: dict[str, tuple[Any, list[Any]]] = {}
+        for path, module in model.named_modules():
+            for name, value in vars(module).items():
+                if type(value) in (list, set) or isinstance(value, dict):
+                    self._saved.append((value, _items(value)))
+                    if name not in BOOKKEEPING:
+                        self._users[Slot("attribute", path, name).name] = self._saved[-1]
 
     def changed_containers(self) -> list[str]:
-        return [name for name, torchs, value, items in self._saved if not torchs and _differs(value, items)]
+        return [name for name, saved in self._users.items() if _differs(*saved)]
 
     def restore(self) -> None:
-        for _, _, value, items in self._saved:
+        for value, items in self._saved:
             if not _differs(value, items):
                 continue
             value.clear()
