@@ -73,6 +73,13 @@ def test_the_command_agrees_with_the_library():
     assert run_cli("show", "out.json", "--json", "-").out == Path("out.json").read_text()
 
 
+def test_a_budget_decides_the_exit_code():
+    peak = run_cli("estimate", "nets.py:sized", "--json", "-").json()["memory"]["peak"]
+    assert run_cli("estimate", "nets.py:sized", "--budget", peak).code == 0
+    code, out, err = run_cli("estimate", "nets.py:sized", "--budget", f"{peak - 1} B")
+    assert (code, "Peak memory" in out, "1 B over the budget" in err) == (1, True, True)
+
+
 def test_dtype_converts_weights_and_inputs():
     memory = run_cli("estimate", "nets.py:sized", "--dtype", "bf16", "--json", "-").json()["memory"]
     assert (memory["parameters"], memory["inputs"]) == (140, 84)
@@ -83,6 +90,26 @@ def test_an_exported_program_brings_its_inputs_and_modules():
     torch.export.save(torch.export.export(model, (torch.randn(2, 7, 6),)), "net.pt2")
     profile = run_cli("estimate", "net.pt2", "--train", "--json", "-").json()
     assert profile["modules"]["0"]["macs"] == {"forward": 840, "backward": 840, "optimizer": 0, "total": 1680}
+
+
+def test_a_factory_may_load_a_checkpoint():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=12))
+    model.save_pretrained("saved")
+    Path("nets.py").write_text(
+        "from transformers import AutoModelForCausalLM\n"
+        "build = lambda: AutoModelForCausalLM.from_pretrained('saved')"
+    )
+    loaded, from_config = (
+        run_cli("estimate", name, "--json", "-").json() for name in ("nets.py:build", "saved")
+    )
+    assert loaded["params"] == model.num_parameters()
+    assert (loaded["memory"], loaded["macs"]) == (from_config["memory"], from_config["macs"])
+
+
+def test_a_checkpoint_is_not_an_exported_program():
+    torch.save({}, "weights.pt2")
+    assert "not written by torch.export.save" in run_cli("estimate", "weights.pt2").err
 
 
 def test_the_shipped_example_matches_its_closed_form():

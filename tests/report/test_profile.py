@@ -42,12 +42,17 @@ def test_repeated_layers_fold_into_their_sum():
     [
         ([2, 1, 1, 1], ["0", "1-3"]),
         ([1, 2] * 6, ["0,2,..,10", "1,3,..,11"]),
+        ([1, 2, 1], ["0", "1", "2"]),
         ([1, 1, 2, 1, 1], ["0-1,3-4", "2"]),
     ],
 )
 def test_only_equal_layers_fold(widths, labels):
     table = sample_profile(stack_of(widths)).table(depth=2)
     assert re.findall(r"^    (\d\S*) \(", table, re.MULTILINE) == labels
+
+
+def test_layers_fold_in_a_file_whose_keys_were_sorted():
+    assert "layers.0-11 (12 x Block)" in str(sample_profile(dict(sorted(stack_of([1] * 12).items()))))
 
 
 def test_depth():

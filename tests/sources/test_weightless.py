@@ -1,7 +1,8 @@
+import pytest
 import torch
 from torch import nn
 
-from torchtailor.sources.weightless import drop_weights, weightless
+from torchtailor.sources.weightless import construct, drop_weights, weightless
 
 
 class Awkward(nn.Module):
@@ -34,6 +35,11 @@ def test_weights_go_to_meta_and_small_values_stay():
     assert model.rates == [0, 0.25, 0.5]
     assert model.positions.tolist() == [0, 1, 2, 3, 4]
     assert model.causal.sum() == 1024 * 1025 // 2
+
+
+def test_a_constructor_that_reads_a_large_tensor_runs_for_real():
+    with pytest.warns(UserWarning, match="needs real weights"):
+        assert construct(lambda: torch.ones(512, 512).sum().item()) == 512**2
 
 
 def test_nothing_outlasts_the_block():

@@ -66,7 +66,8 @@ def _decoder(hint: Any) -> Decoder:
 
 
 def _expected(what: str, value: Any) -> Mismatch:
-    found = {dict: "an object", list: "a list"}.get(type(value)) or json.dumps(value)[:40]
+    containers: dict[type, str] = {dict: "an object", list: "a list"}
+    found = containers.get(type(value)) or json.dumps(value)[:40]
     return Mismatch(f"should be {what}, not {found}")
 
 
@@ -194,7 +195,7 @@ def _union_decoder(*hints: Any) -> Decoder:
 def _distance(hint: Any, value: Any) -> int:
     """How unlike a member of a union a value looks."""
     origin = typing.get_origin(hint) or hint
-    if isinstance(value, dict) and dataclasses.is_dataclass(origin):
+    if isinstance(value, dict) and hasattr(origin, "__dataclass_fields__"):
         return len(value.keys() ^ set(_written_names(origin)))
     # Among scalars and lists, the first member that accepts the value wins.
     return 1_000

@@ -39,7 +39,7 @@ def describe_step(step: StepSummary) -> str:
         step.accumulate > 1 and f"{step.accumulate} micro-batches",
         step.autocast and f"{step.autocast} autocast",
     ]
-    return ", ".join(filter(None, details))
+    return ", ".join(detail for detail in details if detail)
 
 
 def heading(profile: ProfileRecord) -> RenderableType:

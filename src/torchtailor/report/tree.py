@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
+import string
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from torchtailor.errors import InputError
@@ -50,7 +51,8 @@ def fold(modules: Mapping[str, ModuleCost]) -> Node:
         children[parent].append(name)
 
     def build(name: str, parent: str) -> Node:
-        below = _fold_siblings([build(child, name) for child in children[name]])
+        built = (build(child, name) for child in children[name])
+        below = _fold_siblings([node for node in built if not _is_idle(node)])
         label = name.removeprefix(f"{parent}.")
         return Node(label, (modules[name],), tuple(map(_skip_container, below)))
 
@@ -60,6 +62,11 @@ def fold(modules: Mapping[str, ModuleCost]) -> Node:
 def check_depth(depth: object) -> None:
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise InputError(f"depth must be a whole number from 0, not {depth!r}.")
+
+
+def _is_idle(node: Node) -> bool:
+    cost = node.costs[0]
+    return not (cost.calls or cost.params or cost.flops.total or cost.saved or node.children)
 
 
 def _skip_container(node: Node) -> Node:
@@ -75,17 +82,21 @@ def _skip_container(node: Node) -> Node:
 
 def _fold_siblings(siblings: Sequence[Node]) -> list[Node]:
     """Merge numbered siblings that are alike, whether they run in a row or alternate with others."""
-    groups: dict[Hashable, list[Node]] = {}
+    alike: dict[Hashable, dict[int, Node]] = {}
     for node in siblings:
-        numbered = _NUMBERED.fullmatch(node.label)
-        groups.setdefault((numbered[1], node.signature) if numbered else node.label, []).append(node)
-    return [_merge_numbered(group) if len(group) > 1 else group[0] for group in groups.values()]
-
-
-def _merge_numbered(group: Sequence[Node]) -> Node:
-    matches = [match for node in group if (match := _NUMBERED.fullmatch(node.label))]
-    label = matches[0][1] + _ranges([int(match[2]) for match in matches])
-    return dataclasses.replace(_merge(group), label=label, repeats=len(group))
+        if numbered := _NUMBERED.fullmatch(node.label):
+            alike.setdefault((numbered[1], node.signature), {})[int(numbered[2])] = node
+    rows = {node.label: node for node in siblings}
+    for group in alike.values():
+        first, *others = nodes = list(group.values())
+        prefix = first.label.rstrip(string.digits)
+        # A pair like `norm1` and `norm2` plays two parts. Neighbours in a list are a repeated layer.
+        if len(group) > 2 or (not prefix and max(group) - min(group) == 1):
+            label = prefix + _ranges(sorted(group))
+            rows[first.label] = dataclasses.replace(_merge(nodes), label=label, repeats=len(nodes))
+            for node in others:
+                del rows[node.label]
+    return list(rows.values())
 
 
 def _merge(alike: Sequence[Node]) -> Node:

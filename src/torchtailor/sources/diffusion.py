@@ -7,10 +7,11 @@ from torchtailor.records.files import Document
 from torchtailor.sources.inputs import Feed
 from torchtailor.sources.request import Request, require
 from torchtailor.sources.step import Step
-from torchtailor.sources.weightless import weightless
+from torchtailor.sources.weightless import construct
 
 _PROMPT_TOKENS = 77
 _TIMESTEP = 500
+_MEGAPIXEL_PATCHES = 64 * 64
 _SIZE_CONDITIONS = 6
 """The original size, the crop's corner and the target size: two numbers each."""
 
@@ -18,29 +19,49 @@ _SIZE_CONDITIONS = 6
 def from_config(config: Document, request: Request) -> Step:
     diffusers = require("diffusers", request.model)
     cls: Any = getattr(diffusers, config["_class_name"], None)
-    if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
+    if diffusers.ModelMixin not in getattr(cls, "__mro__", ()):
         raise InputError(
             f"{config['_class_name']} is not a model in diffusers {diffusers.__version__}. "
             "For a pipeline, name its folder or one of its parts, like unet/config.json."
         )
-    with weightless(unless=request.real):
-        model = getattr(cls, "from_config")(config)  # noqa: B009 (mypy narrows `cls` to a bare type)
-    return Step(model).cast(request.dtype)
+    return Step(construct(lambda: cls.from_config(config), request.real)).cast(request.dtype)
 
 
 def infer(feed: Feed) -> None:
     model: Any = feed.step.model
     config, takes = model.config, feed.parameters
-    size = config.sample_size
-    if not size or not (name := next((name for name in ("sample", "hidden_states") if name in takes), None)):
+    inputs = _patches(feed, config) if "img_ids" in takes else _latent(feed, config)
+    if not inputs:
         return
-    size = (size, size) if isinstance(size, int) else size
-    inputs: dict[str, Any] = {name: feed.floats(feed.batch, config.in_channels, *size)}
     if "timestep" in takes:
         inputs["timestep"] = feed.filled(_TIMESTEP, feed.batch)
     if "class_labels" in takes and (config.get("num_class_embeds") or config.get("num_embeds_ada_norm")):
         inputs["class_labels"] = feed.filled(0, feed.batch)
+    if getattr(model, "use_additional_conditions", False):
+        sizes = {"resolution": feed.floats(feed.batch, 2), "aspect_ratio": feed.floats(feed.batch, 1)}
+        inputs["added_cond_kwargs"] = sizes
     feed.step.kwargs = inputs | _prompt(feed, config)
+
+
+def _latent(feed: Feed, config: Any) -> dict[str, Any]:
+    size = config.get("sample_size")
+    name = next((name for name in ("sample", "hidden_states") if name in feed.parameters), None)
+    if not size or not name:
+        return {}
+    size = (size, size) if isinstance(size, int) else size
+    return {name: feed.floats(feed.batch, config.in_channels, *size)}
+
+
+def _patches(feed: Feed, config: Any) -> dict[str, Any]:
+    """A latent that comes as a sequence, with each token's position."""
+    axes = len(config.axes_dims_rope)
+    guidance = {"guidance": feed.floats(feed.batch)} if config.get("guidance_embeds") else {}
+    return {
+        "hidden_states": feed.floats(feed.batch, _MEGAPIXEL_PATCHES, config.in_channels),
+        "img_ids": feed.floats(_MEGAPIXEL_PATCHES, axes),
+        "txt_ids": feed.floats(feed.seq(_PROMPT_TOKENS), axes),
+        **guidance,
+    }
 
 
 def _prompt(feed: Feed, config: Any) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from torchtailor.errors import InputError
 from torchtailor.records.files import Document
 from torchtailor.sources.request import Request, require
 from torchtailor.sources.step import Step
-from torchtailor.sources.weightless import weightless
-from torchtailor.units import suggestion
+from torchtailor.sources.weightless import construct
+from torchtailor.units import parse_dtype, suggestion
 
 # For a config that names no class we know, in order of preference.
 _USUAL_HEADS = (
@@ -30,19 +30,19 @@ def from_config(document: Document, request: Request) -> Step:
     transformers = require("transformers", request.model)
     config = _read_config(transformers, document, request)
     dtype = getattr(torch, request.dtype) if request.dtype else config.dtype or torch.float32
-    with weightless(unless=request.real):
-        step = Step(_construct(transformers, config, dtype, request))
+    step = Step(construct(lambda: _instantiate(transformers, config, dtype, request), request.real))
     built, named = type(step.model).__name__, (config.architectures or [None])[0]
     if built != named:
         reason = f"transformers has no {named}" if named else "the config names no architecture"
         step.assumptions.append(f"The model is a {built}, since {reason}.")
+    weights = parse_dtype(dtype)
     if document.get("quantization_config"):
-        step.assumptions.append(f"The checkpoint is quantised, but its weights are sized here as {dtype}.")
+        step.assumptions.append(f"The checkpoint is quantised, but its weights are sized here as {weights}.")
     if not request.dtype:
         origin = (
             "as the config says" if document.get("dtype") or document.get("torch_dtype") else "by default"
         )
-        step.notes.append(f"Weights are {str(dtype).removeprefix('torch.')}, {origin}; --dtype changes that.")
+        step.notes.append(f"Weights are {weights}, {origin}; --dtype changes that.")
     return step
 
 
@@ -68,7 +68,7 @@ def _repository(request: Request) -> str:
     return str(path.parent if path.is_file() else path) if path.exists() else request.model
 
 
-def _construct(transformers: Any, config: Any, dtype: torch.dtype, request: Request) -> Any:
+def _instantiate(transformers: Any, config: Any, dtype: torch.dtype, request: Request) -> Any:
     named = config.architectures or []
     remote = getattr(config, "auto_map", {}) if request.trust_remote_code else {}
     autos = [auto for auto in remote if auto.startswith("AutoModel") and hasattr(transformers, auto)]

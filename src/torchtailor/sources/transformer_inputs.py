@@ -22,7 +22,8 @@ def infer(feed: Feed) -> None:
     batch = _Batch(feed, model.get_base_model() if hasattr(model, "get_base_model") else model)
     if not (make := _MAIN_INPUTS.get(str(batch.model.main_input_name))):
         return
-    inputs = make(batch)
+    if not (inputs := make(batch)):
+        return
     batch.add_other_modality(inputs)
     if batch.takes("decoder_input_ids"):
         inputs["decoder_input_ids"] = batch.decoder_tokens(inputs)
@@ -83,8 +84,8 @@ class _Batch:
         choices = [2] if self.head.endswith("ForMultipleChoice") else []
         ids = self.tokens(self.size, *choices, self.length(_DEFAULT_TOKENS))
         end = self.setting("eos_token_id")
-        if self.config.is_encoder_decoder and isinstance(end, int):
-            ids[..., -1] = end  # Their classifiers look for it.
+        if self.config.is_encoder_decoder and "Classification" in self.head and isinstance(end, int):
+            ids[..., -1] = end  # They classify the state at this token.
         mask = {"attention_mask": self.feed.filled(1, *ids.shape)} if self.takes("attention_mask") else {}
         return {"input_ids": ids, **mask}
 
@@ -95,7 +96,7 @@ class _Batch:
 
     def images(self) -> Inputs:
         frames = self.setting("num_frames", "frames_per_clip")
-        clip = [self.feed.seq(frames)] if frames else []
+        clip = [self.feed.seq(frames)] if frames and "ForImage" not in self.head else []
         name = "pixel_values" if self.takes("pixel_values") else "pixel_values_videos"
         return {name: self.feed.floats(self.size, *clip, *self.picture())}
 
@@ -117,6 +118,12 @@ class _Batch:
             return {"input_features": self.feed.floats(self.size, bins, 2 * positions)}
         width = bins or self.setting("input_feat_per_channel", "feature_projection_input_dim", default=80)
         return {"input_features": self.feed.floats(self.size, self.audio_length("frames"), width)}
+
+    def by_task(self) -> Inputs:
+        """For a model whose one argument takes any modality."""
+        tasks = {"Speech|Audio": self.waveform, "Image": self.images, "LM|Sequence": self.text}
+        make = next((make for task, make in tasks.items() if re.search(task, self.head)), None)
+        return {"inputs": next(iter(make().values()))} if make else {}
 
     def add_other_modality(self, inputs: Inputs) -> None:
         if not (self.takes("input_ids") and self.takes("pixel_values")):
@@ -145,7 +152,7 @@ class _Batch:
         return {}
 
     def token_labels(self, inputs: Inputs) -> Inputs:
-        ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        ids = inputs.get("decoder_input_ids", inputs.get("input_ids", inputs.get("inputs")))
         return {} if ids is None else {"labels": ids.clone()}
 
     def class_labels(self, inputs: Inputs) -> Inputs:
@@ -183,7 +190,7 @@ _MAIN_INPUTS: dict[str, Callable[[_Batch], Inputs]] = {
     "pixel_values": _Batch.images,
     "pixel_values_videos": _Batch.images,
     "input_values": _Batch.waveform,
-    "inputs": _Batch.waveform,
+    "inputs": _Batch.by_task,
     "input_features": _Batch.spectrogram,
 }
 # By the task in the class's name.

@@ -1,9 +1,10 @@
 """Models from the user's own files: a factory in Python, or an exported program. Both run their code."""
 
 import importlib
-import importlib.util
+import importlib.machinery
 import inspect
 import operator
+import re
 import sys
 import zipfile
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from torch import nn
 from torchtailor.errors import InputError
 from torchtailor.sources.request import Request, explained
 from torchtailor.sources.step import Step
-from torchtailor.sources.weightless import weightless
+from torchtailor.sources.weightless import construct
 from torchtailor.units import suggestion
 
 
@@ -30,11 +31,11 @@ def from_file(request: Request) -> Step:
     _put_on_path(path.parent)
     # Under its own name unless that is taken, so that the files beside it can import it.
     name = f"_torchtailor_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader  # Any path that ends in .py has them.
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with explained(f"Cannot import {file}", str(path)), weightless(unless=request.real):
-        spec.loader.exec_module(module)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    with explained(f"Cannot import {file}", str(path)):
+        construct(lambda: loader.exec_module(module), request.real)
     return _call_factory(module, factory, request)
 
 
@@ -53,7 +54,7 @@ def from_exported(request: Request) -> Step:
             "An exported program fixes its dtypes and shapes, so --batch, --seq and --dtype do not apply. "
             "Export it again, or use --input for dimensions that it left dynamic."
         )
-    if not zipfile.is_zipfile(path):
+    if not _is_exported_program(path):
         raise InputError(f"{path} is damaged, or was not written by torch.export.save.")
     program = torch.export.load(path)
     args, kwargs = program.example_inputs or ((), {})
@@ -62,6 +63,14 @@ def from_exported(request: Request) -> Step:
     if request.train:
         step.assumptions.append("Dropout and normalisation keep the mode in which the program was exported.")
     return step
+
+
+def _is_exported_program(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(re.search("archive_format|serialized_exported", name) for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
 
 
 def _existing(file: str) -> Path:
@@ -84,10 +93,10 @@ def _call_factory(module: ModuleType, name: str, request: Request) -> Step:
         raise InputError(f"{where} defines no {name!r}.{suggestion(name, vars(module))}") from None
     sizes = {size: value for size in ("batch", "seq") if (value := getattr(request, size))}
     made, taken = factory, {}
-    with explained(f"{request.model} failed", module.__file__), weightless(unless=request.real):
+    with explained(f"{request.model} failed", getattr(module, "__file__", None)):
         if callable(factory) and not isinstance(factory, nn.Module):
             taken = {size: sizes[size] for size in sizes.keys() & inspect.signature(factory).parameters}
-            made = factory(**taken)
+            made = construct(lambda: factory(**taken), request.real)
     step = _as_step(made, request)
     if (step.args or step.kwargs) and (ignored := sorted(sizes.keys() - taken.keys())):
         raise InputError(

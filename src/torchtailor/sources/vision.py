@@ -11,7 +11,7 @@ from torchtailor.records.files import Document
 from torchtailor.sources.inputs import Feed
 from torchtailor.sources.request import Request, require
 from torchtailor.sources.step import Step
-from torchtailor.sources.weightless import weightless
+from torchtailor.sources.weightless import construct
 from torchtailor.units import suggestion
 
 _CLIP_FRAMES = 16
@@ -35,8 +35,7 @@ def _create_timm(name: str, request: Request, **settings: Any) -> Step:
     if not timm.is_model(name):
         close = suggestion(name, timm.list_models())
         raise InputError(f"timm has no model {name!r}.{close} timm.list_models() names them all.")
-    with weightless(unless=request.real):
-        model = timm.create_model(name, pretrained=False, **settings)
+    model = construct(lambda: timm.create_model(name, pretrained=False, **settings), request.real)
     return Step(model).cast(request.dtype)
 
 
@@ -58,8 +57,8 @@ def from_torchvision(request: Request) -> Step:
     builder = models.get_model_builder(name)
     # Detection and segmentation models would download a backbone.
     unloaded = dict.fromkeys({"weights", "weights_backbone"} & inspect.signature(builder).parameters.keys())
-    with weightless(unless=request.real), warnings.catch_warnings(action="ignore", category=FutureWarning):
-        model = builder(**unloaded)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        model = construct(lambda: builder(**unloaded), request.real)
     # As timm does, the model carries the size that its first weights were trained at.
     preset = next(iter(models.get_model_weights(name))).transforms()
     model.trained_size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None)

@@ -6,12 +6,15 @@ and leaves index and mask buffers without theirs. So small tensors stay real, an
 
 import contextlib
 import re
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+Made = TypeVar("Made")
 
 # Elements. Integers and booleans are ids, indices and masks, whose values decide branches.
 _SMALL_FLOATS = 2**16
@@ -29,12 +32,25 @@ _FILLS = {
 _WRITES = re.compile(r".*[^_]_|__set__|__setitem__")
 
 
+def construct(make: Callable[[], Made], real: bool = False) -> Made:
+    """Call a constructor without allocating, unless it must be `real` or reads a large tensor's values."""
+    if not real:
+        try:
+            with weightless():
+                return make()
+        except Exception as error:
+            if not re.search(r"\bmeta\b", str(error), re.IGNORECASE):
+                raise
+            cause = str(error).partition("\n")[0]
+        warnings.warn(
+            f"Building the model needs real weights, so they are allocated. ({cause:.200})", stacklevel=1
+        )
+    return make()
+
+
 @contextlib.contextmanager
-def weightless(unless: bool = False) -> Iterator[None]:
+def weightless() -> Iterator[None]:
     """Within the block, large new tensors are on `meta`, and requests for a GPU are ignored."""
-    if unless:
-        yield
-        return
     hook = nn.modules.module.register_module_parameter_registration_hook(_drop_large_parameter)
     with hook, _LargeOnMeta():
         yield

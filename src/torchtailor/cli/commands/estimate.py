@@ -1,10 +1,19 @@
 import torchtailor
-from torchtailor.cli.options import Depth, Output, StepOptions
+from torchtailor.cli.options import Budget, Depth, Output, StepOptions
+from torchtailor.errors import BudgetError
 from torchtailor.report.sections import profile_view
+from torchtailor.units import format_bytes, parse_bytes
 
 
-def estimate(options: StepOptions, output: Output, depth: Depth = None) -> None:
+def estimate(options: StepOptions, output: Output, depth: Depth = None, budget: Budget = None) -> None:
     """Predict what a step costs, without running or allocating it."""
+    limit = None if budget is None else parse_bytes(budget, "budget")
     with options.step() as step:
         profile = step.label(step.run(torchtailor.estimate))
     output.emit(profile, profile_view(profile, depth))
+    if limit is not None and (peak := profile.memory.peak) > limit:
+        raise BudgetError(
+            f"The peak of {format_bytes(peak)} is {format_bytes(peak - limit)} over the budget of "
+            f"{format_bytes(limit)}. `torchtailor fit` may bring it within.",
+            minimum=peak,
+        )
