@@ -28,7 +28,7 @@ def feeds_one_input_twice(node: Any) -> bool:
 
 
 def could_be_summed_into(gradient: torch.Tensor) -> bool:
-    """Autograd's test for adding to a gradient in place, less the reference that Python has to its storage."""
+    """Autograd's test for adding to a gradient in place, less Python's own reference to the storage."""
     is_sole_user = _C._storage_Use_Count(gradient.untyped_storage()._cdata) == 2
     return is_sole_user and torch.ops.aten.is_non_overlapping_and_dense(gradient)
 

@@ -6,6 +6,7 @@ on a spare dispatch key is invisible to it. The mode remains for builds of torch
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -47,7 +48,7 @@ class _SharedFallback:
             if self._users == 0:
                 library = self._registration.enter_context(torch.library._scoped_library("_", "IMPL"))
                 library.fallback(_fallback, _SPARE_NAME)
-                self._registration.enter_context(_higher_order_ops_pass_through())
+                self._registration.enter_context(higher_order_ops_pass_through(_SPARE_KEY))
             self._users += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -61,18 +62,18 @@ _shared_fallback = _SharedFallback()
 
 
 @contextlib.contextmanager
-def _higher_order_ops_pass_through() -> Iterator[None]:
+def higher_order_ops_pass_through(key: Any) -> Iterator[None]:
     """`cond` and its kin dispatch in Python, where a fallback does not reach. We see the ops inside them."""
     defaults = torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
-    defaults.append(_SPARE_KEY)
+    defaults.append(key)
     for op in list(torch._ops._higher_order_ops.values()):
-        op.fallthrough(_SPARE_KEY)
+        op.fallthrough(key)
     try:
         yield
     finally:
-        defaults.remove(_SPARE_KEY)
+        defaults.remove(key)
         for op in list(torch._ops._higher_order_ops.values()):
-            op.non_fallthrough_keys = op.non_fallthrough_keys.add(_SPARE_KEY)
+            op.non_fallthrough_keys = op.non_fallthrough_keys.add(key)
 
 
 def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +95,7 @@ def _fallback(op: Op, /, *args: Any, **kwargs: Any) -> Any:
 
 class _TapMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:  # let tensor subclasses unwrap themselves first
+        if any(kind is not torch.Tensor for kind in types):  # let subclasses unwrap themselves first
             return NotImplemented
         if _needs_decomposing(func, args):
             with self:
@@ -159,15 +160,16 @@ def overriding(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
 
     The registration is process-wide, so the caller must keep two threads from overriding one op at once.
     """
-    owner = current_handler()
+    owner, active = id(current_handler()), dict(kernels)
 
-    def gated(op: Op, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            return kernel(*args, **kwargs) if current_handler() is owner else decompose(op, *args, **kwargs)
-
-        return choose
+    def choose(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = active.get(op) if id(current_handler()) == owner else None
+        return kernel(*args, **kwargs) if kernel else decompose(op, *args, **kwargs)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for op, kernel in kernels.items():
-            library.impl(op, gated(op, kernel), "AutogradCPU")
-        yield
+        try:
+            for op in kernels:
+                library.impl(op, functools.partial(choose, op), "AutogradCPU")
+            yield
+        finally:
+            active.clear()  # torch keeps the last function registered, and so all that it refers to

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torchtailor.ops import arithmetic, kernels  # noqa: F401 (they fill the tables)
 from torchtailor.ops.call import Call
 from torchtailor.ops.custom import custom_counts
@@ -25,7 +27,10 @@ def count(call: Call) -> Counts:
     rule = ARITHMETIC.find(call.op)
     macs = _evaluate("macs", custom, rule.macs if rule else None, call)
     other_flops = _evaluate("other_flops", custom, rule.other_flops if rule else None, call)
-    workspace = _evaluate("workspace", custom, WORKSPACE[call.backend].find(call.op), call)
+    is_dense = all(tensor.layout is torch.strided for tensor in call.inputs)  # scratch rules read strides
+    workspace = _evaluate(
+        "workspace", custom, WORKSPACE[call.backend].find(call.op) if is_dense else None, call
+    )
     family = rule.family if rule else None
     if family is None and custom.keys() - {"workspace"}:
         family = "matmul" if macs else "pointwise"

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtailor._torch.dispatch import overriding, tap_is_invisible
-from torchtailor._torch.storage import storage_key
 from torchtailor.errors import InputError, TraceError
 from torchtailor.ops.call import tensors_in
 from torchtailor.profiling.isolation import isolated, random_state_kept
@@ -17,6 +16,7 @@ from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, describe_modules
 from torchtailor.trace import values
 from torchtailor.trace.attribution import Scope
+from torchtailor.trace.cuda import as_on
 from torchtailor.trace.failures import explain
 from torchtailor.trace.ghosts import Ghosts, one_hot
 from torchtailor.trace.guesses import HIGHEST_DRAW, KEPT_LAYERS, LOWEST_DRAW
@@ -58,10 +58,8 @@ def _trace_with_draw(step: Step, draw: float) -> Trace:
             ghosts.restore_outside_leaves()
             survivors = ledger.close()
             del ledger.events[events:]
-        stand_in_keys = ghosts.adoptions.stand_in_keys()
         for storage in survivors:
-            if storage_key(storage) not in stand_in_keys:
-                values.release(storage, _MOST_BYTES_HANDED_OVER)
+            values.release(storage, _MOST_BYTES_HANDED_OVER)
         if has_drawn():
             trace.assumptions.append(
                 "The model draws from Python's or NumPy's generator; this is one outcome."
@@ -76,20 +74,22 @@ def _trace_with_draw(step: Step, draw: float) -> Trace:
 class _GhostStep:
     def __init__(self, step: Step, ledger: Ledger, ghosts: Ghosts, stand_ins: StandIns) -> None:
         self._step, self._ledger, self._ghosts = step, ledger, ghosts
-        self._inputs: list[Tensor] = []
+        self._input_leaves: list[Tensor] = []
         self._saved: dict[Block, Scope] = {}
         stand_ins.replace_in_model(step.model)
+        self._recorder = Recorder(step.model, step.device, ledger, ghosts)
         self._args = tuple(
             self._input(stand_ins, *named) for named in zip(step.argument_names(), step.args, strict=True)
         )
         self._kwargs = {name: self._input(stand_ins, name, value) for name, value in step.kwargs.items()}
         self._add_packed_weights(stand_ins.packed_weights)
         self._bypass_data_parallel()
-        self._recorder = Recorder(step.model, step.device, ledger, ghosts)
+        stand_ins.let_go()
 
     def _input(self, stand_ins: StandIns, name: str, value: Any) -> Any:
         replaced, tensors = stand_ins.replace_in_input(value, name)
-        self._inputs += tensors
+        self._recorder.blocks_of(tensors)
+        self._input_leaves += [tensor for tensor in tensors if tensor.requires_grad]
         return replaced
 
     def _add_packed_weights(self, packs: list[torch.ScriptObject]) -> None:
@@ -137,7 +137,11 @@ class _GhostStep:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         model, recorder = self._step.model, self._recorder
-        with recorder.recording(), overriding({torch.ops.aten.one_hot.default: one_hot}):
+        with (
+            recorder.recording(),
+            overriding({torch.ops.aten.one_hot.default: one_hot}),
+            as_on(self._step.device),
+        ):
             with recorder.off_the_record("buffers"), torch.no_grad():
                 self._step.set_mode()
                 if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
@@ -145,14 +149,13 @@ class _GhostStep:
             for block in recorder.blocks_of(_materialised(model.parameters()), "parameters"):
                 block.kind = "parameters"
             recorder.blocks_of(_materialised(model.buffers()), "buffers")
-            recorder.blocks_of(self._inputs)
             yield
 
     def _forward(self) -> Any:
         """The output, or in training the loss."""
         step = self._step
         self._recorder.phase = "forward"
-        with torch.autocast("cpu", dtype=step.autocast, enabled=step.autocast is not None):
+        with torch.autocast("cpu", dtype=step.autocast) if step.autocast else contextlib.nullcontext():
             output = step.model(*self._args, **self._kwargs)
             return step.scalar_loss(output) if step.train else output
 
@@ -202,7 +205,11 @@ class _GhostStep:
                 and block not in loss_blocks
             ):
                 saved.setdefault(block, block.scope)
-        leaves = (*_materialised(self._step.model.parameters()), *self._inputs, *self._ghosts.outside_leaves)
+        leaves = (
+            *_materialised(self._step.model.parameters()),
+            *self._input_leaves,
+            *self._ghosts.outside_leaves,
+        )
         for block in recorder.blocks_of(leaf.grad for leaf in leaves if leaf.grad is not None):
             block.kind = "gradients"
         return saved

@@ -5,6 +5,7 @@ import gc
 import random
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchtailor._torch.dispatch import untapped, without_function_modes
 
 # A trace swaps a model's tensors and overrides process-wide kernels, so one runs at a time.
 _ONE_AT_A_TIME = threading.RLock()
+_ABOUT_OUR_HOOKS = ".*(there are global hooks on modules|saved_tensors_hooks context)"
 
 
 @contextlib.contextmanager
@@ -35,6 +37,22 @@ def random_state_kept() -> Iterator[Callable[[], bool]]:
 
 
 @contextlib.contextmanager
+def _outside_autocast() -> Iterator[None]:
+    """Not `autocast(enabled=False)`: only leaving the outermost region frees the cache of cast weights."""
+    was_enabled = torch.is_autocast_enabled("cpu")
+    depth = torch.autocast_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch.autocast_decrement_nesting()
+    torch.set_autocast_enabled("cpu", False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", was_enabled)
+        for _ in range(depth):
+            torch.autocast_increment_nesting()
+
+
+@contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """The caller's grad mode, default device, autocast, profiler and compilation do not reach the step."""
     with contextlib.ExitStack() as stack:
@@ -42,9 +60,11 @@ def isolated() -> Iterator[None]:
         stack.enter_context(without_function_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(untapped())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(_outside_autocast())
         if "torch._dynamo" in sys.modules:  # else nothing can have been compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", _ABOUT_OUR_HOOKS)
         if gc.isenabled():
             # Collections would make lifetimes depend on chance, and cost more the deeper the model is.
             gc.disable()

@@ -174,8 +174,8 @@ def _optimizer_factory(optimizer: Any) -> OptimizerFactory | None:
         return optimizer  # type: ignore[no-any-return]
     if not isinstance(optimizer, str):
         raise InputError(
-            f"optimizer must be a name or a function from parameters to an optimizer, not a {type(optimizer).__name__}. "
-            "For instance: lambda parameters: torch.optim.AdamW(parameters)."
+            "optimizer must be a name or a function from parameters to an optimizer, "
+            f"not a {type(optimizer).__name__}. For instance: lambda parameters: torch.optim.AdamW(parameters)."
         )
     classes = {
         name.lower(): member

@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 from torchtailor.hardware.devices import Device
-from torchtailor.ops.timing import OpTime
-
-overlapped = list
+from torchtailor.ops.timing import OpTime, overlapped
 from torchtailor.records.profile import Memory, ModuleCost, OpCost, Phase, Phases, Shape, StepSummary
 from torchtailor.report.profile import Profile
 from torchtailor.trace.attribution import Scope

@@ -1,5 +1,6 @@
 """Ghosts for tensors that the user owns, which a trace must never write to."""
 
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +26,8 @@ from torchtailor.trace.values import Recipe
 class _Adopted:
     original: UntypedStorage
     """Held so that its key stays its own."""
-    ghost: UntypedStorage
+    ghost: weakref.ref[UntypedStorage]
+    """Weak, since a cache that replaces its tensors frees the old ones."""
     start: int
     end: int
 
@@ -50,16 +52,15 @@ class Adoptions:
         storage, layout = tensor.untyped_storage(), Layout.of(tensor)
         start, end = layout.byte_range
         key = storage_key(storage)
-        if key not in self._adopted:
-            self._adopted[key] = _Adopted(storage, _ghost_storage(tensor, kind, name), start, end)
+        ghost = self._adopted[key].ghost() if key in self._adopted else None
+        if ghost is None:
+            ghost = _ghost_storage(tensor, kind, name)
+            self._adopted[key] = _Adopted(storage, weakref.ref(ghost), start, end)
         adopted = self._adopted[key]
         # A batch sliced from a data set costs its own bytes, not those of the whole set.
         adopted.start, adopted.end = min(adopted.start, start), max(adopted.end, end)
-        self._ledger.expect(adopted.ghost, kind, adopted.end - adopted.start)
-        return layout.on(adopted.ghost)
-
-    def stand_in_keys(self) -> set[int]:
-        return {storage_key(adopted.ghost) for adopted in self._adopted.values()}
+        self._ledger.expect(ghost, kind, adopted.end - adopted.start)
+        return layout.on(ghost)
 
     def _sparse_ghost_of(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
         parts = [self.ghost_of(part, kind, name) for part in dense_parts(tensor)]

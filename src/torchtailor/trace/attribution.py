@@ -62,7 +62,7 @@ class Attribution:
         self.root.callees[id(model)] = self.root
         self._outside = _Frame(self.root, None, self.root)
         self._stack: list[_Frame] = []
-        # From node number `_starts[i]` on, nodes were made in `_spans[i][0]`, and recompute in `_spans[i][1]`.
+        # From node number `_starts[i]` on, `_spans[i]` has where nodes were made and where they recompute.
         self._starts = [0]
         self._spans = [(self.root, self.root)]
 

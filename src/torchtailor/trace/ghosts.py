@@ -12,9 +12,10 @@ from torchtailor.errors import TraceError
 from torchtailor.ops.call import Call
 from torchtailor.trace import computing, irregular, values
 from torchtailor.trace.adoption import Adoptions
+from torchtailor.trace.cuda.layers import runs_on_cpu
 from torchtailor.trace.guesses import COUNTING_OPS, HIGHEST_DRAW, guess_outputs
 from torchtailor.trace.layout import Layout, map_leaves
-from torchtailor.trace.ledger import Ledger
+from torchtailor.trace.ledger import Kind, Ledger
 from torchtailor.trace.reading import Reader, needs_values
 from torchtailor.trace.shapes import Outcome, Output, infer, map_inputs, with_device
 from torchtailor.trace.traits import Traits, traits_of
@@ -33,6 +34,7 @@ class Ghosts:
         """While set, an unknown number that Python reads is taken to be 1."""
         self._draw = draw
         self._outcomes: dict[Hashable, Outcome] = {}
+        self._outsiders: dict[int, Tensor] = {}  # held, as their owners hold the real ones
         self._outside_leaves: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def admit(self, call: Call, inputs: list[Tensor]) -> Call:
@@ -45,10 +47,12 @@ class Ghosts:
     def _admit(self, tensor: Tensor) -> Tensor:
         if _is_ghost(tensor):
             return tensor
-        if tensor.requires_grad and torch.is_grad_enabled():
+        # A custom Function's forward runs without grad mode, and still links its inputs into the graph.
+        if tensor.requires_grad and (torch.is_grad_enabled() or (tensor.is_leaf and tensor.is_cpu)):
             self._shield(tensor)
-        kind = "parameters" if isinstance(tensor, torch.nn.Parameter) else "inputs"
-        return self.adoptions.ghost_of(tensor, kind).requires_grad_(tensor.requires_grad)  # type: ignore[arg-type]
+        kind: Kind = "parameters" if isinstance(tensor, torch.nn.Parameter) else "inputs"
+        ghost = self._outsiders[id(tensor)] = self.adoptions.ghost_of(tensor, kind)
+        return ghost.requires_grad_(tensor.requires_grad)
 
     def _shield(self, tensor: Tensor) -> None:
         """Autograd has already linked the user's own tensor into the graph, and will give it a gradient."""
@@ -93,7 +97,7 @@ class Ghosts:
         return _assemble(outcome, inputs, self._storages(call, traits, outcome, inputs))
 
     def lift(self, tensor: Tensor) -> Tensor:
-        """A ghost for what `torch.tensor` or `from_numpy` just made. The memory may be an array's: copy it."""
+        """A ghost for what `torch.tensor` or `from_numpy` made. Its memory may be an array's: copy it."""
         if tensor.is_meta:
             return values.blank(tensor.shape, tensor.dtype)
         copy = tensor.to("cpu", copy=True)
@@ -113,9 +117,13 @@ class Ghosts:
     def _storages(
         self, call: Call, traits: Traits, outcome: Outcome, inputs: list[Tensor]
     ) -> list[UntypedStorage | None]:
-        """Make the call's writes, and a storage for each new output, with what can be known of their values."""
+        """Make the call's writes, and a storage for each new output, with what is known of their values."""
         operands = [] if traits.ignores_values else inputs
-        if not (traits.is_random or outcome.probed) and all(map(values.is_known, operands)):
+        if (
+            not (traits.is_random or outcome.probed)
+            and all(map(values.is_known, operands))
+            and runs_on_cpu(call)
+        ):
             guesses = self._guesses_behind(traits, operands)
             if not guesses and computing.is_worth_computing(outcome, operands):
                 return computing.compute_now(call, outcome, inputs)

@@ -14,6 +14,7 @@ from torchtailor.trace.values import Guess, Recipe, guessed
 
 BALANCED_ROUTING = Guess("Expert routing is balanced: every expert gets the same number of tokens.", True)
 KEPT_LAYERS = Guess("A branch on a random draw, as in layer drop, keeps its layer.")
+FINITE = Guess("Tests for infinities and NaNs find none.")
 _UNPADDED = "has no values (it is on meta); it is taken to mask nothing."
 
 HIGHEST_DRAW = 1 - 2**-8  # below 1 in every floating-point type
@@ -47,7 +48,21 @@ def guess_outputs(call: Call, outcome: Outcome, draw: float) -> dict[int, Recipe
     if _is_one_uniform_draw(call, outcome):
         output = outcome.outputs[0]
         return {0: guessed(output.layout, output.nbytes, KEPT_LAYERS, lambda: draw)}
+    if (verdict := _finiteness_verdict(call, name)) is not None:
+        output = outcome.outputs[0]
+        return {0: guessed(output.layout, output.nbytes, FINITE, lambda: verdict)}
     return {}
+
+
+def _finiteness_verdict(call: Call, name: str) -> bool | None:
+    """`isfinite` is spelt `(x == x) * (x.abs() != inf)`, and `isinf` may be `x.abs() == inf`."""
+    if name in ("aten.isnan.default", "aten.isinf.default"):
+        return False
+    is_with_itself = name in ("aten.eq.Tensor", "aten.ne.Tensor") and call[0] is call[1]
+    is_with_infinity = name in ("aten.eq.Scalar", "aten.ne.Scalar") and call[1] == math.inf
+    if is_with_itself or is_with_infinity:
+        return name.startswith("aten.eq") == is_with_itself
+    return None
 
 
 def _chooses_per_token(call: Call) -> bool:

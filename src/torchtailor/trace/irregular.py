@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtailor._torch.schema import returns_tensors
 from torchtailor._torch.storage import dense_parts, nested_rows, nested_sizes, sparse_coo
 from torchtailor.errors import TraceError
 from torchtailor.ops.call import Call, tensors_in
@@ -63,8 +64,11 @@ def run_sparse(reader: Reader, call: Call) -> Any:
     """Enough for sparse gradients, their optimizers, and products with a sparse matrix."""
     traits = traits_of(call.op)
     sparse = [tensor for tensor in call.inputs if not is_regular(tensor)]
+    if not returns_tensors(call.op) and not traits.written:  # such as `is_coalesced`
+        return call.op(*call.args, **call.kwargs)
     if traits.written:
         targets = [tensor for position in traits.written for tensor in tensors_in(call[position])]
+        reader.assume("Scratch memory inside sparse kernels is left out.")
         for target in targets:
             values.overwrite(dense_parts(target)[-1], None)
         return None if "_foreach_" in traits.name else targets[0]

@@ -31,18 +31,18 @@ class Block:
 
 
 class Ledger:
-    """`residents` are alive when the step starts. `events` are its allocations and, negative, its releases."""
+    """`residents` are alive when the step starts. `events` are its allocations (+) and releases (-)."""
 
     def __init__(self) -> None:
         self.residents: list[Block] = []
         self.events: list[tuple[Block, int]] = []
         self._alive: dict[int, tuple[Block, weakref.ref[UntypedStorage]]] = {}
-        self._expected: dict[int, Block] = {}
+        self._expected: weakref.WeakKeyDictionary[UntypedStorage, Block] = weakref.WeakKeyDictionary()
         self._reuse: tuple[Block, int, int] | None = None
 
     def expect(self, storage: UntypedStorage, kind: Kind, nbytes: int) -> None:
-        """Say what a storage is, in case the step uses it. The caller keeps the storage alive."""
-        self._expected.setdefault(storage_key(storage), Block(0, kind)).nbytes = nbytes
+        """Say what a storage is, in case the step uses it."""
+        self._expected.setdefault(storage, Block(0, kind)).nbytes = nbytes
 
     def find(self, storage: UntypedStorage) -> Block | None:
         entry = self._alive.get(storage_key(storage))
@@ -52,7 +52,7 @@ class Ledger:
         """The block of a storage. One that we did not see allocated was there before the step."""
         block = self.find(storage)
         if block is None:
-            block = self._expected.get(storage_key(storage)) or Block(storage.nbytes(), kind)
+            block = self._expected.get(storage) or Block(storage.nbytes(), kind)
             self.residents.append(block)
             self._watch(storage, block)
         return block
@@ -89,7 +89,7 @@ class Ledger:
             self.events.append((block, -block.nbytes))
 
     def offer_reuse(self, block: Block, heir: UntypedStorage) -> None:
-        """If `block` is released before `withdraw_reuse`, the storage allocated last was really in its memory."""
+        """If `block` is released before `withdraw_reuse`, the newest storage was really in its memory."""
         self._reuse = block, storage_key(heir), len(self.events) - 1
 
     def withdraw_reuse(self) -> None:
@@ -109,8 +109,8 @@ class Ledger:
         self.events[:] = earlier + [event for event in later if event[0] not in born]
 
     def close(self) -> list[UntypedStorage]:
-        """Stop watching. Returns the storages that are still alive."""
-        storages = [reference() for _, reference in self._alive.values()]
+        """Stop watching. Returns the storages that the step allocated and that are still alive."""
+        storages = [reference() for block, reference in self._alive.values() if block.scope]
         self._alive.clear()
         self._expected.clear()
         return [storage for storage in storages if storage is not None]

@@ -179,13 +179,12 @@ class Recorder:
         irregular = [tensor for tensor in (*call.inputs, *call.outputs) if not is_regular(tensor)]
         if call.op is aten._nested_tensor_from_mask.default:
             self._padded_length = call[0].shape[1]
-        if irregular:
-            call = as_rules_see(call, self._padded_length)
-        is_sparse = not traits.is_view and any(not (t.is_nested or t.is_mkldnn) for t in irregular)
-        counts = Counts(0, 0, 0, None) if is_sparse else count(call)  # the rules are for dense tensors
+        original, call = call, as_rules_see(call, self._padded_length) if irregular else call
+        is_sparse = any(not (tensor.is_nested or tensor.is_mkldnn) for tensor in irregular)
+        counts = count(original if is_sparse else call)  # sparse tensors count by their stored elements
         typed = call.outputs or call.inputs
         facts = OpFacts(
-            name=f"{traits.name} (sparse)" if is_sparse else traits.name,
+            name=traits.name,
             input_shapes=tuple(tuple(tensor.shape) for tensor in call.inputs),
             output_shapes=tuple(tuple(tensor.shape) for tensor in call.outputs),
             dtype=str(typed[0].dtype).removeprefix("torch.") if typed else "",

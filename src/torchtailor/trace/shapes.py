@@ -14,6 +14,7 @@ from torchtailor.trace.layout import Layout, map_leaves
 from torchtailor.trace.traits import traits_of
 
 _MOST_PROBED_BYTES = 1 << 28
+_PRODUCTS = {f"aten.{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution")}
 _NO_META_KERNEL = ("no fake impl", "abstract impl", "Meta kernel", "'Meta' backend", "Meta' backend")
 
 
@@ -66,6 +67,7 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 def infer(call: Call) -> Outcome:
     """By the op's meta kernel; failing that, by one real run on zeros."""
+    _check_dtypes(call)
     meta_call = with_device(map_inputs(call, on_meta), "meta")
     try:
         return _outcome(call, meta_call, meta_result(meta_call), probed=False)
@@ -74,6 +76,14 @@ def infer(call: Call) -> Outcome:
         if traits_of(call.op).reads_values or not (is_missing or _reads_meta_data(call, error)):
             raise
     return _probe(call)
+
+
+def _check_dtypes(call: Call) -> None:
+    """Real products refuse mixed precision. Their meta kernels let it pass."""
+    if traits_of(call.op).name in _PRODUCTS and call.get("out_dtype") is None:
+        dtypes = list(dict.fromkeys(str(tensor.dtype) for tensor in call.inputs))
+        if len(dtypes) > 1:
+            raise TraceError(f"its tensors must have one dtype, but have {' and '.join(dtypes)}")
 
 
 def _reads_meta_data(call: Call, error: Exception) -> bool:

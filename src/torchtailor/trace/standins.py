@@ -47,11 +47,14 @@ class StandIns:
         self._made = []
         return self._replace_all(value, "inputs", name), self._made
 
+    def let_go(self) -> None:
+        """Call after the last replacement, so that a ghost lives only as long as its holder keeps it."""
+        self._seen.clear()
+        self._made = []
+
     def restore(self) -> None:
         while self._undo:
             self._undo.pop()()
-        self._seen.clear()
-        self._made = []
 
     def _replace_all(self, value: Any, kind: Kind, name: str) -> Any:
         self._kind = kind
