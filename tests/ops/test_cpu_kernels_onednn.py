@@ -57,7 +57,7 @@ def test_onednn_convolutions(channels_last):
     calls = audit_convolutions(60, channels_last=channels_last)
     # oneDNN picks some tile sizes by a cost model, which the rules do not repeat.
     assert len(misses(calls, share=0.03, slack=8192)) <= len(calls) // 10
-    assert not "\n".join(misses(calls, share=0.3, slack=32768))
+    assert misses(calls, share=0.3, slack=32768) == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

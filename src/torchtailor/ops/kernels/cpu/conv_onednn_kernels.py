@@ -153,10 +153,12 @@ def _depthwise(conv: Convolution) -> Kernel:
 
 def _batched_matmul(conv: Convolution, made: int, summed: int, buffers: int = 0) -> Kernel:
     """`made` and `summed` are the channels of a group that it writes and that it reduces over."""
-    filters = conv.groups * summed * round_up(made, _vector())
-    weight = conv.weight_bytes(round_up(conv.groups, _vector()) if conv.is_depthwise else filters)
-    # Each thread also has a page of addresses.
-    scratch = 0 if conv.is_depthwise else _PAGE + (_PAGE + buffers) * torch.get_num_threads()
+    if conv.is_depthwise and not conv.is_dilated:
+        weight, scratch = conv.weight_bytes(round_up(conv.groups, _vector())), 0
+    else:
+        weight = conv.weight_bytes(conv.groups * summed * round_up(made, _vector()))
+        # Each thread also has a page of addresses.
+        scratch = _PAGE + (_PAGE + buffers) * torch.get_num_threads()
     if conv.is_channels_last:
         return Kernel(weight=weight, scratch=scratch, channels_last=True)
     # An image of one channel or one pixel is channels-last already.

@@ -126,9 +126,9 @@ def _count_nonzero(call: Call) -> int:
     )
 
 
-@workspace(*aten("argmax argmin"))
+@workspace(*aten("argmax argmin aminmax max.default min.default"))
 def _flattening(call: Call) -> int:
-    return copied(call["self"]) if call["dim"] is None else 0
+    return copied(call["self"]) if call.get("dim") is None else 0
 
 
 @workspace(*aten("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"))

@@ -9,6 +9,7 @@ from torchtailor.ops.kernels.cpu.sizes import (
     aten,
     cast,
     copied,
+    merges,
     nbytes,
     new,
     outputs,
@@ -142,7 +143,8 @@ def _roll(call: Call) -> int:
 
 @workspace(*aten("tril triu"))
 def _triangle(call: Call) -> int:
-    return copied(call["self"]) if call["self"].dim() > 3 or 0 in call["self"].stride() else 0
+    data = call["self"]
+    return copied(data) if 0 in data.stride() or not merges(data, range(data.dim() - 2)) else 0
 
 
 @workspace("aten.sort")

@@ -26,15 +26,36 @@ def _of_batch(dimensions: int) -> Callable[[Call], torch.memory_format]:
 
 _laid_out(
     lambda call: CONTIGUOUS,
-    """_softmax_backward_data _log_softmax_backward_data
+    """_softmax_backward_data _log_softmax_backward_data glu_backward
     mse_loss_backward smooth_l1_loss_backward huber_loss_backward""",
 )
 _laid_out(
     _of_batch(4),
-    """pixel_shuffle pixel_unshuffle max_unpool2d
+    """pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d
     reflection_pad2d reflection_pad2d_backward replication_pad2d replication_pad2d_backward""",
 )
 _laid_out(
     _of_batch(5), "reflection_pad3d reflection_pad3d_backward replication_pad3d replication_pad3d_backward"
 )
 _laid_out(lambda call: layout_of(call["self"]) if call["dims"] else CONTIGUOUS, "roll")
+
+
+@outputs(*(f"{name}_backward.default" for name in aten("hardswish hardsigmoid hardtanh elu softplus")))
+def _activation_gradient(call: Call) -> Tensor:
+    """The incoming gradient has the first say in the layout, as the left operand of a product has."""
+    gradient, saved = call.inputs
+    return gradient * saved
+
+
+@outputs("aten.log_sigmoid_forward.default")
+def _log_sigmoid(call: Call) -> tuple[Tensor, Tensor]:
+    data = call["self"]
+    return new(data.shape, data.dtype), new(data.shape, data.dtype)
+
+
+@outputs("aten.col2im.default")
+def _folded(call: Call) -> Tensor:
+    """The result starts out like the columns and is resized, which keeps the larger storage."""
+    result = call.op(*call.args, **call.kwargs)
+    storage = new((max(call["self"].numel(), result.numel()),), result.dtype)
+    return storage[: result.numel()].view(result.shape)

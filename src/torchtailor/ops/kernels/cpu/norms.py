@@ -101,7 +101,9 @@ def _batch_norm_backward_scratch(call: Call) -> int:
     if _batch_norm_backward_is_vectorised(call):
         # The input's gradient is allocated twice, and the first is dropped only then.
         return nbytes(call.result[0])
-    return int(data.shape[1] * accumulator_size(data) + summing(call["grad_out"], [0, *range(2, data.dim())]))
+    gradient, mixed = call["grad_out"], _statistics_dtype(call) != data.dtype
+    staging = widened(gradient) if mixed else summing(gradient, [0, *range(2, data.dim())])
+    return int(data.shape[1] * accumulator_size(data) + staging)
 
 
 @outputs("aten.native_group_norm.default")

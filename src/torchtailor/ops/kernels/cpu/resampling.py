@@ -1,4 +1,4 @@
-"""Pooling, upsampling and padding, whose kernels read only dense tensors."""
+"""Pooling, upsampling, padding and Fourier transforms, whose kernels mostly read dense tensors."""
 
 import torch
 from torch import Tensor
@@ -9,21 +9,19 @@ from torchtailor.ops.kernels.cpu.sizes import (
     channels_last,
     copied,
     layout_of,
+    merges,
     nbytes,
     new,
     outputs,
     workspace,
 )
 
-_POOLS = (
-    "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d"
-)
-_MAX_POOLS = "max_pool2d_with_indices max_pool3d_with_indices"
+_POOLS = "avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d max_pool2d_with_indices max_pool3d_with_indices"
 _PADS = " ".join(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3))
 _NEAREST = "upsample_nearest2d _upsample_nearest_exact2d"
 _UPSAMPLING = (
     f"{_NEAREST} upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact3d"
-    " upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"
+    " upsample_linear1d upsample_bilinear2d upsample_trilinear3d"
 )
 # An output whose height and width add up to no more than this is computed channels-last.
 _SMALL_OUTPUT = 128
@@ -33,19 +31,26 @@ def _backward(names: str) -> list[str]:
     return [f"{name}_backward" for name in aten(names)]
 
 
-@workspace(*aten(f"{_POOLS} {_MAX_POOLS} {_PADS} pixel_shuffle pixel_unshuffle channel_shuffle"))
+@workspace(*aten(f"{_POOLS} {_PADS} pixel_shuffle pixel_unshuffle channel_shuffle"))
 def _dense_input(call: Call) -> int:
     return copied(call[0], layout_of(call[0]))
 
 
 @workspace(
-    *aten("fractional_max_pool2d fractional_max_pool3d im2col col2im narrow_copy grid_sampler_2d_backward")
+    *aten("avg_pool3d fractional_max_pool2d fractional_max_pool3d col2im narrow_copy"),
+    *_backward("avg_pool3d _adaptive_avg_pool3d adaptive_max_pool3d upsample_bicubic2d grid_sampler_2d"),
 )
 def _contiguous_input(call: Call) -> int:
     return copied(call[0])
 
 
-@workspace(*_backward(f"{_MAX_POOLS} {_POOLS} {_PADS} {_UPSAMPLING}"))
+@workspace("aten.im2col")
+def _unfold(call: Call) -> int:
+    """The result starts out like the image, and is then resized."""
+    return copied(call["self"]) + nbytes(call["self"])
+
+
+@workspace(*_backward(f"{_POOLS} {_PADS} {_UPSAMPLING}"))
 def _dense_gradients(call: Call) -> int:
     """Mostly the incoming gradient sets the layout; a result laid out otherwise is computed in a copy."""
     gradient = call[0]
@@ -77,3 +82,13 @@ def _antialiased_upsample(call: Call) -> int:
 @outputs("aten.fractional_max_pool3d_backward.default")
 def _input_gradient(call: Call) -> Tensor:
     return new(call["self"].shape, call["self"].dtype)
+
+
+@workspace(*aten("_fft_r2c _fft_c2c _fft_c2r"))
+def _fourier(call: Call) -> int:
+    """The other dimensions become one batch. An inverse real transform does its last dimension apart."""
+    data, dims = call["self"], call["dim"]
+    if len(dims) > 1 and data.is_complex() and not call.result.is_complex():
+        return 2 * nbytes(data)
+    batch = [dim for dim in range(data.dim()) if dim not in dims]
+    return 0 if merges(data, batch) else nbytes(data)

@@ -60,12 +60,15 @@ def widened(tensor: Tensor) -> int:
     return tensor.numel() * FLOAT * is_16_bit(tensor)
 
 
+def merges(tensor: Tensor, dims: Iterable[int]) -> bool:
+    """Whether these dimensions, in some order, can be walked as one."""
+    axes = sorted((tensor.stride(dim), tensor.shape[dim]) for dim in dims if tensor.shape[dim] > 1)
+    return all(stride * size == outer for (stride, size), (outer, _) in pairwise(axes))
+
+
 def summing(tensor: Tensor, dims: Iterable[int] | None) -> int:
-    """16-bit data is summed from a 32-bit copy, unless the summed dimensions merge into one."""
-    summed = (dims or range(tensor.dim())) if tensor.dim() else ()
-    axes = sorted((tensor.stride(dim), tensor.shape[dim]) for dim in summed if tensor.shape[dim] > 1)
-    merges = all(stride * size == outer for (stride, size), (outer, _) in pairwise(axes))
-    return 0 if merges else widened(tensor)
+    """16-bit data is summed from a 32-bit copy, unless the summed dimensions merge."""
+    return 0 if not tensor.dim() or merges(tensor, dims or range(tensor.dim())) else widened(tensor)
 
 
 def accumulator_size(tensor: Tensor) -> int:
