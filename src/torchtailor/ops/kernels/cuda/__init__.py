@@ -1,1 +1,5 @@
-"""What CUDA kernels allocate."""
+"""What CUDA kernels allocate through torch's allocator."""
+
+from torchtailor.ops.kernels.cuda import norms
+
+__all__ = ["norms"]

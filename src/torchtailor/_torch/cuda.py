@@ -1,0 +1,142 @@
+"""The hooks by which one thread's CPU tensors are made to take CUDA's paths through torch."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+
+from torchtailor._torch import dispatch
+from torchtailor._torch.schema import Op
+
+Interceptor = Callable[..., Any]
+"""Takes `(proceed, *args, **kwargs)`, where `proceed` is what would have been called."""
+
+# The autocast key of a backend that torch ships no kernels for. It comes before the CPU's autocast and
+# autograd, `inference_mode` does not skip it, and it is on only in the threads that ask for it.
+_KEY_NAME = "AutocastIPU"
+_KEY = _C._dispatch_key_parse(_KEY_NAME)  # type: ignore[attr-defined]
+_CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
+_BELOW_AUTOCAST = _C._dispatch_keyset_full_after(_C.DispatchKey.AutocastCPU)
+
+_ATTENTION_KERNELS = {0: "math", 1: "flash", 2: "efficient", 3: "cudnn"}
+
+
+def torch_is_at_least(major: int, minor: int) -> bool:
+    return _release() >= (major, minor)
+
+
+@functools.cache
+def _release() -> tuple[int, ...]:
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+@functools.cache
+def autocast_ops(backend: str) -> tuple[Op, ...]:
+    """ATen's ops that have an autocast kernel for `"CPU"` or `"CUDA"`. A CPU-only build lists both."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(f"Autocast{backend}")  # type: ignore[attr-defined]
+    parts = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
+    return tuple(getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts)
+
+
+@contextlib.contextmanager
+def intercepting(interceptors: Mapping[Op, Interceptor]) -> Iterator[None]:
+    """Catch these ops above autograd, in place of the CPU's autocast, for the current tap only.
+
+    The caller must keep two threads from doing so at once.
+    """
+    owner = dispatch.current_handler()
+
+    def kernel_for(op: Op, interceptor: Interceptor) -> Callable[..., Any]:
+        def kernel(keys: _C.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+            proceed = functools.partial(op.redispatch, keys & _BELOW_AUTOCAST)
+            with _C.DisableTorchFunction():
+                if dispatch.current_handler() is owner and not _is_below_tap():
+                    return interceptor(proceed, *args, **kwargs)
+                return proceed(*args, **kwargs)
+
+        return kernel
+
+    with contextlib.ExitStack() as stack:
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        for op, interceptor in interceptors.items():
+            library.impl(op, kernel_for(op, interceptor), _KEY_NAME, with_keyset=True)
+        if not _C._dispatch_has_backend_fallback(_KEY):
+            others = stack.enter_context(torch.library._scoped_library("_", "IMPL"))
+            others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        stack.enter_context(dispatch.higher_order_ops_pass_through(_KEY))
+        stack.enter_context(_C._IncludeDispatchKeyGuard(_KEY))
+        stack.enter_context(_C._SetExcludeDispatchKeyGuard(_KEY, False))  # type: ignore[attr-defined]
+        yield
+
+
+def _is_below_tap() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_excluded(dispatch._SPARE_KEY)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return _C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)
+
+
+def run_whole(op: Op, *args: Any) -> Any:
+    """Hand the tap an op that has a kernel on CUDA, and that a CPU would spell out. Autograd does not see it."""
+    with _C._ExcludeDispatchKeyGuard(dispatch._SPARE_AND_AUTOGRAD), _C.DisableTorchFunction():
+        return _C._get_obj_in_tls(dispatch._HANDLER)(op, args, {})
+
+
+@contextlib.contextmanager
+def patched(holder: Any, name: str, interceptor: Interceptor) -> Iterator[None]:
+    """Replace a Python function of torch for the current tap only."""
+    owner, original = dispatch.current_handler(), getattr(holder, name)
+
+    @functools.wraps(original)
+    def gated(*args: Any, **kwargs: Any) -> Any:
+        if dispatch.current_handler() is owner:
+            return interceptor(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(holder, name, gated)
+    try:
+        yield
+    finally:
+        setattr(holder, name, original)
+
+
+def foreach_by_default() -> contextlib.AbstractContextManager[None]:
+    """Optimizers choose their `foreach` form, as they do for tensors on a GPU."""
+    holder = sys.modules[torch.optim.Optimizer.__module__]
+    return patched(holder, "_get_foreach_kernels_supported_devices", lambda proceed: [*proceed(), "cpu"])
+
+
+@contextlib.contextmanager
+def unobtrusively(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Enter a mode, keep it on during backward, and hide it from the checks of `nn`'s fast paths."""
+
+    def run_backward(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return proceed(*args, **kwargs)
+
+    def has_torch_function(proceed: Callable[..., bool], arguments: Any) -> bool:
+        if torch.overrides._get_current_function_mode() is not mode:
+            return proceed(arguments)
+        with torch.overrides._pop_mode_temporarily():
+            return proceed(arguments)
+
+    with (
+        patched(torch.autograd, "_engine_run_backward", run_backward),
+        patched(torch.overrides, "has_torch_function", has_torch_function),
+        mode,
+    ):
+        yield
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def attention_priority() -> list[str]:
+    """The order that `sdpa_kernel(..., set_priority=True)` sets."""
+    return [_ATTENTION_KERNELS[code] for code in _C._get_sdp_priority_order() if code in _ATTENTION_KERNELS]

@@ -1,0 +1,34 @@
+"""Makes a step on CPU ghosts run the ops that it would run on a GPU."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchtailor._torch.cuda import Interceptor, foreach_by_default, intercepting
+from torchtailor._torch.schema import Op
+from torchtailor.hardware.specification import Specification
+from torchtailor.trace.cuda import attention, layers
+from torchtailor.trace.cuda.autocast import Autocast
+from torchtailor.trace.cuda.placement import cuda_means_here
+
+
+@contextlib.contextmanager
+def as_on(device: Specification) -> Iterator[None]:
+    """Enter this inside a tap. It does nothing for a CPU."""
+    if device.backend != "cuda":
+        yield
+        return
+    autocast = Autocast()
+    interceptors: dict[Op, Interceptor] = {**layers.SPELLINGS, **attention.spellings(device)}
+    for op, cast in autocast.interceptors().items():
+        interceptors[op] = _chained(cast, interceptors[op]) if op in interceptors else cast
+    with intercepting(interceptors), autocast.shared_with_cuda(), foreach_by_default(), cuda_means_here():
+        yield
+
+
+def _chained(first: Interceptor, second: Interceptor) -> Interceptor:
+    def both(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return first(functools.partial(second, proceed), *args, **kwargs)
+
+    return both
