@@ -31,7 +31,9 @@ class Kernel:
 
 
 def forward_kernel(conv: Convolution) -> Kernel:
-    if conv.is_channels_last or (conv.is_depthwise and conv.is_3d and not conv.is_dilated):
+    if (conv.is_channels_last or (conv.is_depthwise and conv.is_3d)) and not (
+        conv.is_depthwise and conv.is_dilated
+    ):
         return _batched_matmul(conv, conv.group_out, conv.group_in)
     if conv.is_depthwise and not conv.is_3d:
         return _depthwise(conv) if conv.padding[-1] <= _vector() // 2 else _unfolding_forward(conv)
@@ -56,11 +58,11 @@ def data_kernel(conv: Convolution) -> Kernel:
         return _depthwise(conv)
     if conv.is_strided and not conv.is_dilated and (conv.groups == 1 or conv.group_out > _vector()):
         return _batched_matmul(conv, conv.group_in, conv.group_out, _strided_buffers(conv))
-    if conv.is_channels_last and not conv.is_strided:
+    if conv.is_channels_last and not (conv.is_strided or conv.is_depthwise):
         return _batched_matmul(conv, conv.group_in, conv.group_out)
     strides_fit = len(set(conv.stride[-2:])) == 1 and not (conv.is_3d and conv.stride[0] > 1)
     if (
-        _groups_fill_vectors(conv)
+        (conv.is_channels_last or _groups_fill_vectors(conv))
         and _pads_within_kernel(conv)
         and strides_fit
         and not (conv.is_strided and conv.is_dilated)
@@ -153,7 +155,7 @@ def _depthwise(conv: Convolution) -> Kernel:
 
 def _batched_matmul(conv: Convolution, made: int, summed: int, buffers: int = 0) -> Kernel:
     """`made` and `summed` are the channels of a group that it writes and that it reduces over."""
-    if conv.is_depthwise and not conv.is_dilated:
+    if conv.is_depthwise:
         weight, scratch = conv.weight_bytes(round_up(conv.groups, _vector())), 0
     else:
         weight = conv.weight_bytes(conv.groups * summed * round_up(made, _vector()))

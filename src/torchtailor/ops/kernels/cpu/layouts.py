@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtailor.ops.call import Call
-from torchtailor.ops.kernels.cpu.sizes import CONTIGUOUS, aten, layout_of, new, outputs
+from torchtailor.ops.kernels.cpu.sizes import CONTIGUOUS, aten, is_16_bit, layout_of, new, outputs
 
 
 def _laid_out(choose: Callable[[Call], torch.memory_format], names: str) -> None:
@@ -40,11 +40,29 @@ _laid_out(
 _laid_out(lambda call: layout_of(call["self"]) if call["dims"] else CONTIGUOUS, "roll")
 
 
-@outputs(*(f"{name}_backward.default" for name in aten("hardswish hardsigmoid hardtanh elu softplus")))
+def _iterated(result: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """`result` in the layout that a pointwise kernel takes from its operands, where `first` has priority."""
+    left, right = (
+        torch.empty_strided(x.shape, x.stride(), dtype=torch.float32, device="meta") for x in (first, second)
+    )
+    return torch.empty_like(left * right, dtype=result.dtype)
+
+
+@outputs(
+    *(f"{name}_backward.default" for name in aten("hardswish hardsigmoid hardtanh elu softplus silu mish"))
+)
 def _activation_gradient(call: Call) -> Tensor:
-    """The incoming gradient has the first say in the layout, as the left operand of a product has."""
-    gradient, saved = call.inputs
-    return gradient * saved
+    return _iterated(call.op(*call.args, **call.kwargs), *call.inputs)
+
+
+@outputs(*aten("add.Tensor sub.Tensor mul.Tensor div.Tensor"))
+def _arithmetic(call: Call) -> Tensor:
+    """The meta kernels widen 16-bit operands first, which gives an expanded one a layout that it has not."""
+    result: Tensor = call.op(*call.args, **call.kwargs)
+    operands = [x for x in call.inputs if is_16_bit(x) and x.dtype == result.dtype]
+    if len(operands) == 2 and any(0 in x.stride() for x in operands):
+        return _iterated(result, *operands)
+    return result
 
 
 @outputs("aten.log_sigmoid_forward.default")

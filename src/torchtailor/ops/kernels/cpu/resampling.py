@@ -91,4 +91,4 @@ def _fourier(call: Call) -> int:
     if len(dims) > 1 and data.is_complex() and not call.result.is_complex():
         return 2 * nbytes(data)
     batch = [dim for dim in range(data.dim()) if dim not in dims]
-    return 0 if merges(data, batch) else nbytes(data)
+    return 0 if merges(data, batch) and 0 not in data.stride() else nbytes(data)
