@@ -180,11 +180,28 @@ def test_macs_do_not_depend_on_the_device_or_the_precision(name):
         assert all(profile.macs == profiles[0].macs and not profile.uncounted for profile in profiles)
 
 
+@pytest.mark.parametrize("size", [4, 8, 36, 100])
+def test_heads_that_a_gpu_pads_count_at_their_own_size(size):
+    inputs = tuple(torch.randn(2, 3, 5, size, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    profile = tt.estimate(Apply(F.scaled_dot_product_attention), inputs, train=True, device="a100")
+    assert "aten._scaled_dot_product_flash_attention" in {op.name for op in profile.ops}
+    assert (profile.macs.forward, profile.macs.backward) == (300 * size, 600 * size)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantised_model_has_the_macs_of_its_original():
     model = Apply(lambda rnn, head, x: head(rnn(x)[0]), nn.LSTM(6, 8), nn.Linear(8, 3))
     profile = tt.estimate(torch.ao.quantization.quantize_dynamic(copy.deepcopy(model)), torch.randn(4, 2, 6))
     assert profile.macs.total == 3584 + 8 * 8 * 3
+    assert not profile.uncounted
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_factor_counts_its_stored_elements(layout):
+    model = Apply(lambda layer, x, links: torch.sparse.mm(links, layer(x)), nn.Linear(6, 4))
+    profile = tt.estimate(model, (torch.randn(5, 6), torch.eye(5).to_sparse(layout=layout)), train=True)
+    assert (profile.macs.forward, profile.macs.backward) == (120 + 20, 120 + 20)
     assert not profile.uncounted
 
 

@@ -1,5 +1,6 @@
 """Fused attention, counted as its spelling in `matmul` and `softmax` is: dense, and nothing recomputed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from torchtailor.ops.arithmetic.reductions import SOFTMAX, SOFTMAX_BACKWARD
 from torchtailor.ops.call import Call
 
 _MASKS = ("attn_mask", "attn_bias", "bias")
+_FLASH_ALIGNMENT = 8
 
 
 def _heads_first_scores(call: Call) -> int:
@@ -37,12 +39,30 @@ def _scores_need_grad(call: Call) -> bool:
     return needs_grad(call, call["query"], call["key"], *map(call.get, _MASKS))
 
 
+def _head_sizes(call: Call) -> tuple[int, int]:
+    """Of keys, and of values."""
+    return call["query"].shape[-1], call["value"].shape[-1]
+
+
+def _unpadded_head_sizes(call: Call) -> tuple[int, int]:
+    """torch pads the heads for the flash kernel, and passes the scale that goes with their true size.
+
+    A scale of 1 is no evidence: models that scale their own queries pass it.
+    """
+    padded, scale = call["query"].shape[-1], call["scale"] or 0
+    for size in range(max(padded - _FLASH_ALIGNMENT + 1, 2), padded):
+        if math.isclose(scale, size**-0.5):
+            return size, size
+    return _head_sizes(call)
+
+
 @dataclass(frozen=True)
 class _Kernel:
     scores: Callable[[Call], int]
+    head_sizes: Callable[[Call], tuple[int, int]] = _head_sizes
 
     def macs(self, call: Call) -> int:
-        return self.scores(call) * int(call["query"].shape[-1] + call["value"].shape[-1])
+        return self.scores(call) * sum(self.head_sizes(call))
 
     def other_flops(self, call: Call) -> int:
         masked = bool(given(call, *_MASKS) or call.get("is_causal") or call.get("custom_mask_type"))
@@ -50,9 +70,10 @@ class _Kernel:
 
     def backward_macs(self, call: Call) -> int:
         query, key, value = call["query"], call["key"], call["value"]
-        through_scores = query.shape[-1] * (needs_grad(call, query) + needs_grad(call, key))
-        through_values = value.shape[-1] * (needs_grad(call, value) + _scores_need_grad(call))
-        return self.scores(call) * int(through_scores + through_values)
+        key_size, value_size = self.head_sizes(call)
+        through_scores = key_size * (needs_grad(call, query) + needs_grad(call, key))
+        through_values = value_size * (needs_grad(call, value) + _scores_need_grad(call))
+        return self.scores(call) * (through_scores + through_values)
 
     def backward_other_flops(self, call: Call) -> int:
         return (
@@ -66,7 +87,6 @@ class _Kernel:
 
 for _name in (
     "flash_attention_for_cpu",
-    "flash_attention",
     "efficient_attention",
     "cudnn_attention",
     "fused_attention_overrideable",
@@ -75,6 +95,9 @@ for _name in (
         f"_scaled_dot_product_{_name}", f"_scaled_dot_product_{_name}_backward"
     )
 _Kernel(_heads_first_scores).register("_scaled_dot_product_attention_math_for_mps", backward="")
+_Kernel(_heads_first_scores, _unpadded_head_sizes).register(
+    "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward"
+)
 _Kernel(_cudnn_scores).register("_cudnn_attention_forward", "_cudnn_attention_backward")
 _Kernel(_length_first_scores).register(
     "_flash_attention_forward _flash_attention_forward_no_dropout_inplace _efficient_attention_forward",
