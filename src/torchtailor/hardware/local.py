@@ -17,8 +17,10 @@ from torchtailor.hardware.specification import Specification
 
 _CLOCK = 3e9
 # float32 FLOPs a cycle: two fused multiply-add units of the vectors' width.
-_FLOPS_PER_CYCLE = {"AVX512": 48, "AVX2": 32}
-_NARROW_FLOPS_PER_CYCLE = 16
+_FLOPS_PER_CYCLE = {"AVX512": 44, "AVX2": 28}
+_NARROW_FLOPS_PER_CYCLE = 20
+# Most CPUs have no 16-bit arithmetic, and convert each number.
+_SHARE_OF_FLOAT32 = {"float64": 0.5, "float32": 1.0, "float16": 0.2, "bfloat16": 0.2}
 _THREAD_BANDWIDTH = 20e9
 # How each figure grows with the number of threads, as a power. Memory saturates early.
 _FLOPS_GROWTH, _BANDWIDTH_GROWTH = 0.9, 0.5
@@ -40,7 +42,7 @@ def typical_cpu(threads: int) -> Specification:
         name="cpu",
         backend="cpu",
         memory=_cpu_memory(),
-        peaks=(("float64", single / 2), ("float32", single)),
+        peaks=tuple((precision, share * single) for precision, share in _SHARE_OF_FLOAT32.items()),
         sustained=0.85,
         bandwidth=_THREAD_BANDWIDTH * threads**_BANDWIDTH_GROWTH,
         capability=(0, 0),

@@ -3,6 +3,9 @@
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.work import convolution, elementwise, products, reductions  # noqa: F401 (they fill the tables)
 from torchtailor.ops.work.job import BY_FAMILY, BY_NAME, Job
+from torchtailor.ops.work.traffic import footprint
+
+_ALWAYS_MAPPED = 32 * 2**20
 
 
 def kernels_of(job: Job) -> list[Kernel]:
@@ -17,4 +20,12 @@ def kernels_of(job: Job) -> list[Kernel]:
     named = BY_NAME.get(job.name) if call.op.namespace == "aten" else None
     if job.is_foreach and job.counts.family != "reduction":
         named = BY_FAMILY["pointwise"]
-    return (named or BY_FAMILY[job.counts.family])(job)
+    kernels = (named or BY_FAMILY[job.counts.family])(job)
+    return kernels if job.on_gpu else [*kernels, *_page_faults(job)]
+
+
+def _page_faults(job: Job) -> list[Kernel]:
+    """The C library maps each large block afresh, and the system then clears it page by page."""
+    sizes = [job.counts.workspace, *(() if job.is_in_place else map(footprint, job.call.outputs))]
+    fresh = sum(size for size in sizes if size >= _ALWAYS_MAPPED)
+    return [Kernel("page faults", 0, fresh, launches=0)] if fresh else []

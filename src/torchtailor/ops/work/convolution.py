@@ -14,6 +14,10 @@ from torchtailor.ops.work.traffic import footprint, is_channels_last, is_dense, 
 _CHANNELS, _CHANNEL_BLOCK = 8, 64
 # Addressing one output of a depthwise convolution costs as much as this many taps.
 _TUNED_START, _PLAIN_START = 5, 12
+# Starting a row of a channels-first image costs as much as this many more pixels.
+_ROW_START = 12
+# Describing a convolution to oneDNN takes as long as this many launches.
+_ONEDNN_START = 25
 
 
 @dataclass(frozen=True)
@@ -135,21 +139,32 @@ def _depthwise(shape: _Shape, job: Job) -> Kernel:
     outputs = shape.narrow.numel()
     if shape.is_channels_last:
         return Kernel("depthwise", shape.traffic, outputs * (shape.taps + _TUNED_START), 2.0 * shape.macs)
-    width, size = shape.narrow.shape[-1], shape.weight.shape[-1]
-    is_tuned = shape.weight.element_size() == 2 and shape.stride == 1 and not shape.dilated
-    if is_tuned and shape.weight.dim() == 4 and size in (1, 3, 5) and shape.taps == size**2 and width >= 7:
-        steps = outputs * (shape.taps + _TUNED_START) * padded(width, 32 if width > 8 else 16) / width
+    if _has_tuned_kernel(shape):
+        steps = outputs * (shape.taps + _TUNED_START) * (1 + _ROW_START / shape.narrow.shape[-1])
         return Kernel("depthwise", shape.traffic, steps, 2.0 * shape.macs)
     # Backward visits every position of the input, whatever the stride.
     visited = shape.wide.numel() if job.is_backward else outputs
     return Kernel("plain depthwise", shape.traffic, visited * (shape.taps + _PLAIN_START), 2.0 * shape.macs)
 
 
+def _has_tuned_kernel(shape: _Shape) -> bool:
+    """Whether torch hands a channels-first depthwise convolution to cuDNN."""
+    if shape.weight.element_size() != 2 or shape.stride > 1 or shape.dilated or shape.groups < 32:
+        return False
+    filters = shape.weight.shape[2:]
+    return len(filters) == 1 or (filters in ((1, 1), (3, 3), (5, 5)) and shape.wide.shape[-1] >= 7)
+
+
 def _on_cpu(shape: _Shape, job: Job) -> list[Kernel]:
     """oneDNN copies every operand into a blocked layout of its own, unless it is channels-last."""
-    precision = precision_of(shape.weight.dtype, job.device)
-    activations = 0 if shape.is_channels_last else shape.wide.numel() + shape.narrow.numel()
-    copied = activations + 2 * shape.weight.numel()
-    if shape.is_depthwise:
-        return [Kernel("depthwise", shape.traffic, copied + shape.macs / 8, 2.0 * shape.macs, precision)]
-    return [Kernel("convolution", shape.traffic, copied, 2.0 * shape.macs, precision)]
+    precision, flops = precision_of(shape.weight.dtype, job.device), 2.0 * shape.macs
+    activations, weights = shape.wide.numel() + shape.narrow.numel(), shape.weight.numel()
+    if shape.is_matmul and job.device.multiprocessors == 1 and (images := len(shape.wide)) < 16:
+        # torch multiplies each image by the weight itself.
+        return [Kernel("matmul", shape.traffic, activations + images * weights, flops, precision)]
+    copied = 2 * weights + (0 if shape.is_channels_last else activations)
+    if not shape.is_depthwise:
+        return [Kernel("convolution", shape.traffic, copied, flops, precision, _ONEDNN_START)]
+    if job.is_backward and job.call["output_mask"][1] and shape.weight.shape[-1] > 3:
+        return [Kernel("plain depthwise", shape.traffic, shape.macs, flops, precision, _ONEDNN_START)]
+    return [Kernel("depthwise", shape.traffic, copied + shape.macs / 8, flops, precision, _ONEDNN_START)]

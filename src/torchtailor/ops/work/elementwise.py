@@ -23,6 +23,7 @@ _ARITHMETIC_KINDS = {
             elu_backward log_sigmoid_forward log_sigmoid_backward logit atan2 xlogy logaddexp lgamma glu""",
         "select": """where masked_fill eq ne lt le gt ge isnan isinf logical_and logical_or logical_not
             logical_xor floor_divide remainder""",
+        "division": "div sqrt rsqrt reciprocal addcdiv",
         "random": "native_dropout fused_dropout rrelu_with_noise",
     }.items()
     for name in names.split()
@@ -82,7 +83,7 @@ def _foreach(job: Job, kind: str, steps: float) -> list[Kernel]:
 @by_family("pointwise")
 def pointwise(job: Job) -> list[Kernel]:
     kind = _ARITHMETIC_KINDS.get(job.name, "pointwise")
-    by_element = kind == "random" or (kind != "pointwise" and not job.on_gpu)
+    by_element = kind == "random" or not job.on_gpu
     elements = _elements(job.call)
     return _loop(job, kind, elements if by_element else max(elements, job.other_flops))
 

@@ -14,7 +14,8 @@ _BLOCK = 256
 _ROW_START = {"cuda": 900, "cpu": 64}
 # Finding a pooling window's place costs as much as this many taps.
 _WINDOW_START = 9
-_SOFTMAX_IN_REGISTERS = 2048
+# Up to these sizes, a row of softmax or a channel of batch norm is read only once.
+_SOFTMAX_IN_REGISTERS, _CHANNEL_ON_CHIP = 2048, 32768
 
 
 def _largest(job: Job) -> Tensor:
@@ -41,9 +42,10 @@ def _reduction(job: Job) -> list[Kernel]:
     inner = innermost(source)
     along_memory = inner is not None and any((dim - inner) % source.dim() == 0 for dim in dims)
     if job.on_gpu and along_memory and rows < source.numel():
-        steps = max(steps, rows * min(_BLOCK, 8 * source.numel() // rows))
-    elif dims:
-        steps *= 2
+        steps = max(steps, rows * min(2 * _BLOCK, 12 * source.numel() // rows))
+    elif dims and (job.on_gpu or rows == source.numel()):
+        # A scan, or a sum across rows, which needs a second stage.
+        steps *= 8 if rows == source.numel() else 3
     return [Kernel("reduction", traffic(job.call), steps)]
 
 
@@ -57,6 +59,8 @@ def _softmax(job: Job) -> list[Kernel]:
         steps = steps // length * max(2 ** math.ceil(math.log2(length)), 128)
     elif job.on_gpu:
         rereads = footprint(source)
+    elif job.name == "softmax_backward_data":
+        steps //= 3  # It has no exponential.
     # The safe form also looks for rows that are masked entirely, and clears them.
     passes = 2 if job.name == "safe_softmax" else 1
     return [Kernel("softmax", passes * traffic(job.call) + rereads, passes * steps), *_recopied(source)]
@@ -89,10 +93,14 @@ def _batch_norm(job: Job) -> list[Kernel]:
         )
         return [Kernel("batch norm", traffic(job.call), steps)]
     operands = 1 + job.is_backward
+    if by_planes and elements <= channels * _CHANNEL_ON_CHIP:
+        return [Kernel("batch statistics", traffic(job.call), elements + len(source) * channels * 64)]
     # A channel is one block's work, so few channels leave multiprocessors idle.
     idle = job.device.multiprocessors / channels if by_planes else 0
     moved = traffic(job.call) + operands * footprint(source)
-    return [Kernel("batch statistics", moved, operands * elements * (1 + idle))]
+    # The CPU gathers its statistics one element at a time, but vectorises the backward pass.
+    kind = "batch norm" if job.is_backward and not job.on_gpu else "batch statistics"
+    return [Kernel(kind, moved, operands * elements * (1 + idle))]
 
 
 @by_family("norm")
@@ -100,7 +108,9 @@ def _two_pass_norm(job: Job) -> list[Kernel]:
     """One pass for the statistics, and one to apply them."""
     source = _largest(job)
     statistics = Kernel("batch statistics", (1 + job.is_backward) * footprint(source), source.numel())
-    return [statistics, Kernel("strided" if job.on_gpu else "batch norm", traffic(job.call), source.numel())]
+    if not job.on_gpu:
+        return [Kernel("layer norm", traffic(job.call) + statistics.traffic, 2 * source.numel())]
+    return [statistics, Kernel("strided", traffic(job.call), source.numel())]
 
 
 @by_family("pooling")

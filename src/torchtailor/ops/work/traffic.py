@@ -77,4 +77,5 @@ def in_step(first: Tensor, second: Tensor) -> bool:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() in (4, 5) and innermost(tensor) == 1 - tensor.dim()
+    """With one pixel both orders are the same, and torch goes by the last stride."""
+    return tensor.dim() in (4, 5) and innermost(tensor) == 1 - tensor.dim() and tensor.stride(-1) != 1
