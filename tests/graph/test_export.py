@@ -92,7 +92,8 @@ def test_autocast_shows_in_the_values():
 def test_other_calls_do_not_match():
     model, x = Function(lambda _, x, y, scale: x * y * scale), torch.ones(3)
     exported = export(model, (x, x), {"scale": 1})
-    assert exported.matches(model, (y := x + 1, y), {"scale": 1})
+    y = x + 1
+    assert exported.matches(model, (y, y), {"scale": 1})
     for args, scale in (((x, y), 1), ((x, x), 1.0), ((x, x), 2), ((x[:2],) * 2, 1), ((x.double(),) * 2, 1)):
         assert not exported.matches(model, args, {"scale": scale})
 
@@ -149,12 +150,17 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: -gradient)
 
 
+class ReversedIdentity(Reversed):
+    forward = staticmethod(lambda context, x: x)
+
+
 @pytest.mark.parametrize(
     ("function", "cause", "code"),
     [
         (lambda _, x: x if x.sum() > 0 else -x, "depends on a tensor's values", "x.sum() > 0"),
         (lambda _, x: x @ torch.ones(5), "RuntimeError", "torch.ones(5)"),
         (lambda _, x: Reversed.apply(x), "backward", "x * 1"),
+        (lambda _, x: ReversedIdentity.apply(x), "backward", "ReversedIdentity"),
     ],
 )
 def test_a_failure_names_the_module_and_the_line(function, cause, code, capfd):
@@ -235,3 +241,20 @@ def test_the_roots_hooks_can_be_left_out():
 def test_a_tensor_without_strides_is_an_export_error():
     with pytest.raises(ExportError):
         export(nn.LazyLinear(2), torch.ones(2))
+
+
+def test_weights_reached_through_a_list_or_a_closure_get_their_gradients():
+    outside, x = torch.ones(2, requires_grad=True), torch.ones(2)
+    model = Function(lambda self, x: x * self.weights[0] * 2 + outside * 3)
+    model.weight = nn.Parameter(torch.ones(2))
+    model.weights = [model.weight]
+    other = copy.deepcopy(model)
+    export(model, x).run(other, x).sum().backward()
+    assert (other.weight.grad.tolist(), outside.grad.tolist(), model.weight.grad) == ([2, 2], [3, 3], None)
+
+
+def test_control_flow_and_sizes_that_depend_on_values():
+    model = Function(lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + x[x > 0].sum())
+    exported = export(model, torch.ones(3))
+    for x in (torch.tensor([1.0, 2, -1]), torch.tensor([1.0, -2, -1])):
+        assert torch.equal(exported.run(model, x), (x.sin() if x.sum() > 0 else x.cos()) + x[x > 0].sum())

@@ -55,6 +55,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def in_autograd_function() -> bool:
+    """Whether an `autograd.Function` is running its forward. It turns forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def rename_placeholder(node: Node, name: str) -> None:
     node._rename(name)
     node.target = node.name
@@ -64,14 +69,19 @@ def rename_placeholder(node: Node, name: str) -> None:
 def watch_tracer(
     on_node: Callable[[Node], None],
     around_module: Callable[[nn.Module], contextlib.AbstractContextManager[Any]],
+    on_constant: Callable[[Tensor], None],
 ) -> Iterator[None]:
-    """From inside a traced function, see each new node and each module call. Hooks would alter the model."""
+    """From inside a traced function, see each new node, each module call, and each tensor from outside."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
     create = tracer.create_node
 
     def create_node(*args: Any, **kwargs: Any) -> Node:
         node: Node = create(*args, **kwargs)
         on_node(node)
+        if node.op == "get_attr" and isinstance(
+            value := getattr(tracer.root, str(node.target), None), Tensor
+        ):
+            on_constant(value)
         return node
 
     def call_module(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

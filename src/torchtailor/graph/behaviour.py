@@ -1,5 +1,6 @@
 """What one node may do besides computing its result. Where nothing is known, it may do everything."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable
@@ -159,10 +160,15 @@ def _returns_alias(op: Op) -> bool:
 
 
 def _any_overload(node: Node, packet: OpPacket, by_name: dict[str, Any] | None = None) -> Behaviour | None:
-    ops = [getattr(packet, overload) for overload in packet.overloads()]
-    # The others serve TorchScript's lists and numbers: `aten.sort.int` sorts in place.
-    ops = [op for op in ops if op.namespace != "aten" or is_dispatched(op)]
+    ops = _tensor_overloads(packet)
     return _union([_op_behaviour(node, op, by_name) for op in ops]) if ops else None
+
+
+@functools.cache
+def _tensor_overloads(packet: OpPacket) -> list[Op]:
+    """The others serve TorchScript's lists and numbers: `aten.sort.int` sorts in place."""
+    ops = [getattr(packet, overload) for overload in packet.overloads()]
+    return [op for op in ops if op.namespace != "aten" or is_dispatched(op)]
 
 
 def _union(options: Iterable[Behaviour]) -> Behaviour:

@@ -100,7 +100,7 @@ def repeated_modules(model: nn.Module) -> list[list[str]]:
     return repeated
 
 
-def _module_kind(module: nn.Module) -> Hashable:
+def _module_kind(module: nn.Module) -> tuple[Any, ...]:
     tensors = model_tensors(module).items()
     parts = tuple((type(part), part.extra_repr()) for part in module.modules())
     return parts, tuple((slot, _describe(tensor), tensor.requires_grad) for slot, tensor in tensors)

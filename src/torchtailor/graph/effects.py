@@ -89,6 +89,8 @@ class Effects:
     def is_pure(self, node: Node) -> bool:
         """Whether it only computes its result, so that it may be dropped or run twice."""
         behaviour = self._behaviours[node]
+        if str(node.target).startswith("aten._assert"):
+            return False
         return not (behaviour.random or behaviour.opaque or behaviour.barrier or self._written_groups(node))
 
     def is_external(self, node: Node) -> bool:

@@ -58,7 +58,7 @@ class Exported:
         return tuple(self._overwritten)
 
     def matches(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> bool:
-        """Whether shapes, dtypes, ties, flags, settings and all other arguments are as they were at the export.
+        """Whether shapes, dtypes, ties, flags, settings and other arguments are as they were at the export.
 
         Devices, the grad mode and autocast are for the caller to compare.
         """
@@ -163,6 +163,8 @@ class _Capture:
         self.function = model if root_hooks else model.forward
         self.model, self.call, self.locator = model, call, Locator(model)
         self.slots = model_tensors(model)
+        self.outsiders: list[Tensor] = []
+        """Tensors that the model reached through a list, a closure or a global."""
         first = {id(tensor): slot for slot, tensor in reversed(self.slots.items())}
         self.state = {slot: tensor for slot, tensor in self.slots.items() if first[id(tensor)] == slot}
 
@@ -193,7 +195,8 @@ class _Capture:
         (args, keywords), objects = build(self.call.structure, inputs)
         before = flatten((), tensors, objects).structure
         self.locator.entry = sys._getframe()
-        with borrowed(self.model) as snapshot, private.watch_tracer(self.locator.mark, self.locator.inside):
+        watch = private.watch_tracer(self.locator.mark, self.locator.inside, self.outsiders.append)
+        with borrowed(self.model) as snapshot, watch:
             original = contents(self.model)
             for slot, tensor in self.slots.items():
                 slot.table(self.model)[slot.attribute] = twins[id(tensor)]
@@ -248,6 +251,7 @@ def _package(program: torch.export.ExportedProgram, capture: _Capture) -> Export
         )
         name = f"{kind[0]}_{state[node].name}" if node in state else f"{kind}_0"
         private.rename_placeholder(node, re.sub(r"\W", "_", name, flags=re.ASCII))
+    _reconnect(constants, state, capture)
     _tidy(graph_module)
     return Exported(
         graph_module,
@@ -261,6 +265,22 @@ def _package(program: torch.export.ExportedProgram, capture: _Capture) -> Export
         capture.changed,
         capture.overwritten,
     )
+
+
+def _reconnect(constants: dict[Node, Tensor], state: dict[Node, Slot], capture: _Capture) -> None:
+    """Export detaches the tensors that it lifts, though they may need gradients or be the model's own."""
+
+    def place(tensor: Tensor) -> Hashable:
+        return private.storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    originals = {place(tensor): tensor for tensor in capture.outsiders}
+    placeholders = {id(capture.state[slot]): node for node, slot in state.items()}
+    for node, lifted in list(constants.items()):
+        constants[node] = original = originals.get(place(lifted), lifted)
+        if id(original) in placeholders:
+            node.replace_all_uses_with(placeholders[id(original)])
+            node.graph.erase_node(node)
+            del constants[node]
 
 
 def _tidy(graph_module: GraphModule) -> None:

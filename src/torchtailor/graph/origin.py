@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,12 +14,10 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from torchtailor._torch.export import in_autograd_function
+
 _TORCH = str(Path(torch.__file__).parent)
-_NOT_THE_USERS = tuple(f"{Path(folder) / '_'}"[:-1] for folder in (_TORCH, Path(__file__).parents[1])) + (
-    contextlib.__file__,
-    "<",
-)
-_AUTOGRAD_FUNCTION = str(Path(_TORCH, "autograd", "function.py"))
+_NOT_THE_USERS = (_TORCH + os.sep, str(Path(__file__).parents[1]) + os.sep, contextlib.__file__, "<")
 
 
 class ModuleCall(NamedTuple):
@@ -95,5 +94,5 @@ class Locator:
             frames.append((frame, frame.f_lineno))
             frame = frame.f_back
         node.meta["origin"] = found = Origin(tuple(self._calls), user_line(frames))
-        if not self.custom_backward and any(f.f_code.co_filename == _AUTOGRAD_FUNCTION for f, _ in frames):
+        if not self.custom_backward and in_autograd_function():
             self.custom_backward = found

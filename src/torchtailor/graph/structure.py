@@ -8,7 +8,7 @@ import enum
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Size, Tensor, nn
@@ -40,7 +40,7 @@ class Constant:
             hash(value)
         except TypeError:
             value = repr(value) if isinstance(value, (set, slice)) else id(value)
-        self._key: Hashable = (type(self.value), repr(value) if isinstance(value, float) else value)
+        self._key: tuple[type, Any] = (type(self.value), repr(value) if isinstance(value, float) else value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key
@@ -84,7 +84,7 @@ def _is_mutable(cls: Any) -> bool:
 
 
 @functools.cache
-def _slots(cls: type) -> tuple[str, ...]:
+def _slots(cls: Any) -> tuple[str, ...]:
     if issubclass(cls, (defaultdict, types.SimpleNamespace)):
         return ("default_factory",)
     members = (item for base in cls.__mro__ for item in vars(base).items())
@@ -92,41 +92,47 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+    cls: Any = type(value)
+    slots = {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
     return {**slots, **getattr(value, "__dict__", {})}
 
 
 def flatten(value: Any, tensors: Sequence[Tensor] = (), objects: Sequence[Any] = ()) -> Flat:
     """The given `tensors` and `objects` keep their numbers, and the objects are recorded as they are now."""
-    tensors, objects = list(tensors), list(objects)
-    seen: dict[int, Reference] = {id(tensor): TensorAt(index) for index, tensor in enumerate(tensors)}
-    seen |= {id(known): ObjectAt(index) for index, known in enumerate(objects)}
+    walk = _Walk(tensors, objects)
+    root = walk.refer(value)
+    records = tuple(map(walk.record, walk.objects))  # The list grows as it is read.
+    return Flat(Structure(root, records), walk.tensors, walk.objects)
 
-    def refer(item: Any) -> Reference:
-        if id(item) in seen:
-            return seen[id(item)]
+
+class _Walk:
+    """Not a recursive closure, whose cycle would keep the tensors alive until the next collection."""
+
+    def __init__(self, tensors: Sequence[Tensor], objects: Sequence[Any]) -> None:
+        self.tensors, self.objects = list(tensors), list(objects)
+        self._seen: dict[int, Reference] = {id(t): TensorAt(index) for index, t in enumerate(tensors)}
+        self._seen |= {id(known): ObjectAt(index) for index, known in enumerate(objects)}
+
+    def refer(self, item: Any) -> Reference:
+        if id(item) in self._seen:
+            return self._seen[id(item)]
         if isinstance(item, Tensor):
-            tensors.append(item)
-            return seen.setdefault(id(item), TensorAt(len(tensors) - 1))
+            self.tensors.append(item)
+            return self._seen.setdefault(id(item), TensorAt(len(self.tensors) - 1))
         if _is_mutable(type(item)):  # type: ignore[arg-type]
-            objects.append(item)
-            return seen.setdefault(id(item), ObjectAt(len(objects) - 1))
+            self.objects.append(item)
+            return self._seen.setdefault(id(item), ObjectAt(len(self.objects) - 1))
         if isinstance(item, tuple) and not isinstance(item, Size):
-            return TupleOf(type(item), tuple(map(refer, item)))
+            return TupleOf(type(item), tuple(map(self.refer, item)))
         return Constant(item)
 
-    def record(item: Any) -> Record:
+    def record(self, item: Any) -> Record:
         items = item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list) else ()
         return Record(
             type(item),
-            tuple((key, refer(child)) for key, child in items),
-            tuple((name, refer(child)) for name, child in _attributes(item).items()),
+            tuple((key, self.refer(child)) for key, child in items),
+            tuple((name, self.refer(child)) for name, child in _attributes(item).items()),
         )
-
-    root = refer(value)
-    records = tuple(record(item) for item in objects)  # The list grows as it is read.
-    del refer  # It refers to itself, and would keep the tensors alive until the next collection.
-    return Flat(Structure(root, records), tensors, objects)
 
 
 def build(
@@ -135,21 +141,20 @@ def build(
     """The value and its objects. The first records stand for `objects`, of which the `stale` are refilled."""
     new = range(len(objects), len(structure.records))
     made = [*objects, *(_blank(structure.records[index].cls) for index in new)]
-
-    def resolve(reference: Reference) -> Any:
-        if isinstance(reference, TupleOf):
-            items = map(resolve, reference.items)
-            return getattr(reference.cls, "_make", reference.cls)(list(items))
-        if isinstance(reference, Constant):
-            return reference.value
-        return tensors[reference.tensor] if isinstance(reference, TensorAt) else made[reference.record]
-
+    resolve = functools.partial(_resolve, tensors, made)
     for index in (*stale, *new):
         _, items, attributes = structure.records[index]
         _fill(made[index], {k: resolve(v) for k, v in items}, {k: resolve(v) for k, v in attributes})
-    value = resolve(structure.root)
-    del resolve  # As in `flatten`.
-    return value, made
+    return resolve(structure.root), made
+
+
+def _resolve(tensors: Sequence[Tensor], objects: Sequence[Any], reference: Reference) -> Any:
+    if isinstance(reference, TupleOf):
+        items = [_resolve(tensors, objects, item) for item in reference.items]
+        return getattr(reference.cls, "_make", reference.cls)(items)
+    if isinstance(reference, Constant):
+        return reference.value
+    return tensors[reference.tensor] if isinstance(reference, TensorAt) else objects[reference.record]
 
 
 def _blank(cls: Any) -> Any:
@@ -165,10 +170,11 @@ def _fill(target: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Non
         base.clear(target)
         for key, item in items.items():
             base.__setitem__(target, key, item)
+    cls: Any = type(target)
     fields = getattr(target, "__dict__", {})
     fields.clear()
     for name, item in attributes.items():
-        if name in _slots(type(target)):
+        if name in _slots(cls):
             object.__setattr__(target, name, item)
         else:
             fields[name] = item

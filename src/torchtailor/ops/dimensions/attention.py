@@ -1,4 +1,4 @@
-"""Ops over sequences: attention, which needs all its keys, and recurrent layers, which need all their steps."""
+"""Attention, which needs all its keys, and recurrent layers, which need all their steps."""
 
 from typing import Any
 

@@ -69,5 +69,5 @@ class Axis(NamedTuple):
         return torch.cat(parts, self.dim + 1).flatten(self.dim, self.dim + 1)
 
     def _window(self, tensor: Tensor, start: int, stop: int) -> Tensor:
-        rows = tensor.unflatten(self.dim, (self.outer, self.extent * self.inner))
+        rows: Tensor = tensor.unflatten(self.dim, (self.outer, self.extent * self.inner))
         return rows.narrow(self.dim + 1, (self.before + start) * self.inner, (stop - start) * self.inner)

@@ -64,6 +64,6 @@ def _share_of_weighted_mean(dim: int) -> Runner:
         divisor = (counted if weights is None else weights[targets.long() * counted] * counted).sum(
             dtype=wide
         )
-        return (losses.sum(dtype=wide) / divisor).to(losses.dtype)
+        return losses.sum(dtype=wide).div(divisor).to(losses.dtype)
 
     return run

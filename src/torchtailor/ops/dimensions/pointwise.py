@@ -62,7 +62,7 @@ def _factory(call: Call) -> Dimensions:
 
     runs = dict.fromkeys(range(call.result.ndim), run)
     unread = ("self",) if op_name(call.op).startswith("aten.new_") else ()
-    return Dimensions({}, [every(call.result)], run={**runs}, unread=unread)
+    return Dimensions({}, [every(call.result)], run=runs, unread=unread)
 
 
 @DIMENSIONS.register(*aten("arange linspace.default"))

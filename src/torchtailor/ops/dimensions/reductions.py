@@ -1,4 +1,4 @@
-"""Reductions. The dimensions that remain pass through; those reduced can be cut if partial results combine."""
+"""Reductions. A reduced dimension can be cut if partial results combine; the others pass through."""
 
 from typing import Any
 

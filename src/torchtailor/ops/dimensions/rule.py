@@ -61,9 +61,9 @@ class Dimensions:
     """`Labels` by parameter name or position, or a list of them for a list of tensors. Others stay whole."""
     outputs: Sequence[Labels] = ()
     reduced: Mapping[Label, Combiner] = field(default_factory=dict)
-    run: Mapping[Label, Runner] = field(default_factory=dict)
+    run: Mapping[Any, Runner] = field(default_factory=dict)
     """For factors whose pieces the op itself would get wrong."""
-    sizes: Mapping[Label, int] = field(default_factory=dict)
+    sizes: Mapping[Any, int] = field(default_factory=dict)
     """For factors that are nowhere a dimension by themselves."""
     margins: Mapping[Label, tuple[int, int]] = field(default_factory=dict)
     """How many entries the inputs have before and after those that reach the output."""

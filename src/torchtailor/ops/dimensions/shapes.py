@@ -68,7 +68,7 @@ def _expand(call: Call) -> Dimensions:
         return part[0].expand(piece.shape)
 
     labels, runs = every(call.result), dict.fromkeys(range(call.result.ndim), run)
-    return Dimensions({0: labels}, [labels], run={**runs}, unread=(1,) if len(call.inputs) > 1 else ())
+    return Dimensions({0: labels}, [labels], run=runs, unread=(1,) if len(call.inputs) > 1 else ())
 
 
 @DIMENSIONS.register("aten.broadcast_tensors")
@@ -88,7 +88,7 @@ def _repeat(call: Call) -> Dimensions:
 
     output = [(copies, dim) for dim, copies in enumerate(counts)]
     runs = {copies: fewer(dim) for dim, copies in enumerate(counts)}
-    return Dimensions({0: every(call.result)}, [output], run={**runs}, sizes={**counts})
+    return Dimensions({0: every(call.result)}, [output], run=runs, sizes=counts)
 
 
 @DIMENSIONS.register("aten.repeat_interleave.self_int")

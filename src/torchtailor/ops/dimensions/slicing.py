@@ -45,7 +45,7 @@ def _split(call: Call) -> Dimensions:
     dim, count = call["dim"] % call[0].ndim, len(call.outputs)
     joined, part, details = _in_parts(call[0], call.outputs, dim)
     run = {dim: lambda pieces, piece: list(pieces[0].tensor_split(count, dim))}
-    return Dimensions({0: joined}, [part] * count, run={**run}, **details)
+    return Dimensions({0: joined}, [part] * count, run=run, **details)
 
 
 @DIMENSIONS.register(*aten("cat concat concatenate"))

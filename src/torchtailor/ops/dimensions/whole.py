@@ -1,4 +1,4 @@
-"""Ops that are kept whole on purpose. An op with no rule is kept whole too, but nobody has thought about it."""
+"""Ops that are kept whole on purpose, and why. An op with no rule is kept whole too."""
 
 from torchtailor.ops.call import Call
 from torchtailor.ops.dimensions.rule import DIMENSIONS, Dimensions, aten
