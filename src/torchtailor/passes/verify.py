@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from torchtailor.errors import PlanError
 from torchtailor.graph.structure import flatten
 from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
 from torchtailor.passes.real_run import Call, allocator_peak, copy_call, restored
+from torchtailor.profiling.step import Step, make_step
 from torchtailor.records.plan import Verification
 from torchtailor.units import format_bytes
 
@@ -70,13 +70,13 @@ def verify(model: nn.Module, fitted: nn.Module, args: Any, kwargs: Any, trial: T
 
 
 def _outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> _Outcome:
-    _set_mode(runner, trial)
+    step = _prepared(runner, trial)
     if not trial.dropout:
         _switch_dropout_off(runner)
     inputs = flatten(call).tensors
     with _modes(owner, inputs, trial):
         output = runner(*call[0], **call[1])
-        loss = (trial.loss or _default_loss)(output) if trial.train else None
+        loss = step.scalar_loss(output) if trial.train else None
     outputs = {} if trial.train and trial.loss_only else leaves(output, "output")
     outputs |= leaves(loss, "loss") | leaves(call[0], "args") | leaves(call[1], "kwargs")
     if loss is not None:
@@ -90,9 +90,13 @@ def _named(kind: str, tensors: Mapping[str, Tensor]) -> Leaves:
     return {k: v for name, tensor in tensors.items() for k, v in leaves(tensor, f"{kind} {name}").items()}
 
 
-def _set_mode(model: nn.Module, trial: Trial) -> None:
-    if trial.train is not None and not (trial.train and model.training):
-        model.train(trial.train)
+def _prepared(model: nn.Module, trial: Trial) -> Step:
+    """Checks the trial's options, and puts the model in its mode."""
+    options = {name: getattr(trial, name) for name in ("loss", "optimizer", "accumulate", "autocast")}
+    step = make_step(model, train=bool(trial.train), **options)
+    if trial.train is not None:
+        step.set_mode()
+    return step
 
 
 def _switch_dropout_off(model: nn.Module) -> None:
@@ -116,15 +120,15 @@ def _modes(model: nn.Module, inputs: list[Tensor], trial: Trial) -> contextlib.E
 
 def _real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, trial: Trial) -> int:
     """Of the second step, when optimizer state and caches exist."""
-    _set_mode(runner, trial)
-    optimizer = _make_optimizer(owner, trial) if trial.train else None
+    step = _prepared(runner, trial)
+    optimizer = step.make_optimizer()
 
     def forward(call: Call, inputs: list[Tensor]) -> Any:
         with _modes(owner, inputs, trial):
             output = runner(*call[0], **call[1])
-            return (trial.loss or _default_loss)(output) if trial.train else None
+            return step.scalar_loss(output) if trial.train else None
 
-    def step(calls: list[Call]) -> None:
+    def run(calls: list[Call]) -> None:
         for call in calls:
             inputs = flatten(call).tensors
             if (loss := forward(call, inputs)) is not None:
@@ -135,25 +139,7 @@ def _real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, tria
         owner.zero_grad()
 
     warm_up, measured = ([copy_call(args, kwargs) for _ in range(trial.accumulate)] for _ in range(2))
-    step(warm_up)
+    run(warm_up)
     state = flatten(list(optimizer.state.values())).tensors if optimizer else []
     resident = [*owner.parameters(), *owner.buffers(), *flatten((args, kwargs)).tensors, *state]
-    return allocator_peak(lambda: step(measured), resident)
-
-
-def _default_loss(output: Any) -> Any:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    return (
-        sum(t.sum() for t in tree_leaves(output) if isinstance(t, Tensor) and t.is_floating_point())
-        if loss is None
-        else loss
-    )
-
-
-def _make_optimizer(model: nn.Module, trial: Trial) -> torch.optim.Optimizer | None:
-    make = trial.optimizer
-    if isinstance(make, str):
-        make = {name.lower(): cls for name, cls in vars(torch.optim).items() if isinstance(cls, type)}[
-            make.lower()
-        ]
-    return make([p for p in model.parameters() if p.requires_grad]) if make else None
+    return allocator_peak(lambda: run(measured), resident)

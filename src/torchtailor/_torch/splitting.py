@@ -1,0 +1,64 @@
+"""The private parts of FX graphs that splitting needs."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from torchtailor._torch.export import has_hooks
+from torchtailor._torch.schema import Op
+
+_GUARDS = "_guards_fn"
+_ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+
+
+def drop_export_checks(graph_module: fx.GraphModule) -> None:
+    """Give the module a copy of its graph without the checks of inputs and devices. Its code stays."""
+    if any(map(_is_export_check, graph_module.graph.nodes)):
+        graph = vars(graph_module)["_graph"] = copy.deepcopy(graph_module.graph)
+        for node in filter(_is_export_check, list(graph.nodes)):
+            graph.erase_node(node)
+
+
+def _is_export_check(node: fx.Node) -> bool:
+    return node.target is _ASSERT_METADATA or (node.op == "call_module" and node.target == _GUARDS)
+
+
+def input_guards(graph_module: fx.GraphModule) -> Callable[..., None] | None:
+    """What an exported module checks its flat inputs with."""
+    guards = getattr(graph_module, _GUARDS, None)
+    return None if guards is None else guards.forward
+
+
+def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
+    target.set_codegen(copy.copy(source._codegen))
+
+
+def call_with_hooks(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`module(*args, **kwargs)`, with another `forward`."""
+    if not has_hooks(module):
+        return forward(*args, **kwargs)
+    shell = object.__new__(type(module))
+    vars(shell).update(vars(module), forward=forward)
+    return shell._call_impl(*args, **kwargs)
+
+
+def share_tables(owner: nn.Module, borrower: nn.Module) -> None:
+    vars(borrower).update(_modules=owner._modules, _parameters=owner._parameters, _buffers=owner._buffers)
+
+
+def inductor(graph_module: fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph_module, inputs)
+
+
+def copy_of(graph_module: fx.GraphModule) -> fx.GraphModule:
+    """With its own graph and the same weights."""
+    return fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))
+
+
+def reshapes_in_place(op: Op) -> bool:
+    return torch.Tag.inplace_view in op.tags

@@ -1,0 +1,189 @@
+"""Turning an accelerator part into its compiled form."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+
+from torchtailor._torch.splitting import copy_of, inductor
+from torchtailor.errors import InputError, PlanError
+from torchtailor.graph.state import model_tensors
+from torchtailor.passes.real_run import same_draws
+from torchtailor.passes.split import onnx_runtime
+from torchtailor.passes.split.example import dtype_named
+from torchtailor.records.split import Part
+from torchtailor.units import suggestion
+
+Compiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
+Backend = str | torch.device | Compiler | None
+
+CALLABLE = "callable"
+_COMPILERS: dict[str, Compiler] = {"onnxruntime": onnx_runtime.compile_part, "inductor": inductor}
+_MOST_SHAPES_KEPT = 8
+
+
+def backend_name(backend: Backend) -> str | None:
+    """Checks the back end, and gives the name under which a plan keeps it."""
+    if backend is None or callable(backend):
+        return None if backend is None else CALLABLE
+    if isinstance(backend, str) and backend in _COMPILERS:
+        return backend
+    try:
+        if isinstance(backend, (str, torch.device)) and torch.device(backend).type != "meta":
+            return str(backend)
+    except RuntimeError:
+        pass
+    raise InputError(
+        f"Unknown backend {backend!r}.{suggestion(str(backend), [*_COMPILERS, 'cuda'])} Give 'onnxruntime', "
+        "'inductor', a torch device such as 'cuda', or a function (graph_module, example_inputs) -> callable."
+    )
+
+
+def is_device(name: str | None) -> bool:
+    return name not in (None, CALLABLE, *_COMPILERS)
+
+
+def compiler_for(backend: str | torch.device | Compiler) -> Compiler:
+    if callable(backend):
+        return backend
+    return _OnDevice(torch.device(backend)) if is_device(backend_name(backend)) else _COMPILERS[str(backend)]
+
+
+class CompiledPart(nn.Module):
+    """Compiles at once for the planned inputs, and again for any others."""
+
+    def __init__(self, graph_module: GraphModule, part: Part, compiler: Compiler, home: torch.device) -> None:
+        super().__init__()
+        vars(self)["graph_module"] = graph_module  # Not a child: the back end has the weights that count.
+        self._part, self._compiler = part, compiler
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        examples = [torch.zeros(t.shape, dtype=dtype_named(t.dtype), device=home) for t in part.inputs]
+        self._compiled_for(
+            [with_order(example, t.strides) for example, t in zip(examples, part.inputs, strict=True)]
+        )
+
+    def extra_repr(self) -> str:
+        return f"{sum(self._part.ops.values())} ops"
+
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        part = self._part
+        inputs = [
+            with_order(tensor, planned.strides) for tensor, planned in zip(given, part.inputs, strict=True)
+        ]
+        compiled = self._compiled_for(inputs)
+        try:
+            results = compiled(*inputs)
+        except Exception as error:
+            raise self._failure("run", error) from error
+        results = (results,) if isinstance(results, Tensor) else tuple(results or ())
+        if len(results) != len(part.outputs) + len(part.written):
+            wanted = len(part.outputs) + len(part.written)
+            raise PlanError(f"The back end's {part.name} returned {len(results)} tensors, and not {wanted}.")
+        # A back end may choose its own layouts, but a later `view` relies on the original's.
+        outputs = [
+            with_order(tensor, planned.strides)
+            for tensor, planned in zip(results, part.outputs, strict=False)
+        ]
+        return (*outputs, *results[len(outputs) :])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sessions and kernels cannot be copied, so a copy compiles again."""
+        return {**super().__getstate__(), "_compiled": {}}
+
+    def _compiled_for(self, inputs: list[Tensor]) -> Callable[..., Any]:
+        is_general = isinstance(self._compiler, _OnDevice)
+        key = () if is_general else tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+        if key not in self._compiled:
+            if len(self._compiled) == _MOST_SHAPES_KEPT:
+                del self._compiled[next(iter(self._compiled))]
+            try:
+                with torch.no_grad(), same_draws():
+                    compiled = self._compiler(
+                        copy_of(self.graph_module), [tensor.clone() for tensor in inputs]
+                    )
+                if not callable(compiled):
+                    raise TypeError(
+                        f"the back end returned {type(compiled).__name__}, which cannot be called"
+                    )
+            except Exception as error:
+                raise self._failure("compile", error) from error
+            self._compiled[key] = compiled
+        return self._compiled[key]
+
+    def _failure(self, verb: str, error: Exception) -> PlanError:
+        part, cause = self._part, error
+        while cause.__cause__ is not None and isinstance(cause.__cause__, Exception):
+            cause = cause.__cause__
+        detail = next(iter(str(cause).strip().splitlines()), "")
+        return PlanError(
+            f"{part.name} ({', '.join(part.ops)}) failed to {verb}: {type(cause).__name__}: {detail}\n"
+            "Leave the op at fault on the CPU with exclude=."
+        )
+
+
+def with_order(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """`tensor`, copied only if it is not dense with its dimensions in the order of `strides`."""
+    if tensor.dim() != len(strides):
+        return tensor
+    order = list(range(tensor.dim()))
+    moving = [dim for dim in order if strides[dim] and tensor.shape[dim] > 1]
+    for place, dim in zip(moving, sorted(moving, key=lambda dim: -strides[dim]), strict=True):
+        order[place] = dim
+    permuted = tensor.permute(order)
+    if permuted.is_contiguous():
+        return tensor
+    return permuted.contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+class _OnDevice:
+    """Moves each weight once, however many parts use it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._moved: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_device": self._device, "_moved": {}}
+
+    def __call__(self, graph_module: GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        weights = model_tensors(graph_module).values()
+        home = next((tensor.device for tensor in (*inputs, *weights)), torch.device("cpu"))
+        moved = copy.deepcopy(graph_module, {id(weight): self._move(weight) for weight in weights})
+        for module in moved.modules():
+            if isinstance(module, GraphModule):
+                retarget(module, home, self._device)
+        return functools.partial(self._run, moved, home)
+
+    def _move(self, weight: Tensor) -> Tensor:
+        if id(weight) not in self._moved:
+            moved = weight.detach().to(self._device, copy=True)
+            is_parameter = isinstance(weight, nn.Parameter)
+            self._moved[id(weight)] = (
+                weight,
+                nn.Parameter(moved, requires_grad=False) if is_parameter else moved,
+            )
+        return self._moved[id(weight)][1]
+
+    def _run(self, module: GraphModule, home: torch.device, *inputs: Tensor) -> list[Tensor]:
+        copies = [tensor.to(self._device, copy=True) for tensor in inputs]
+        with self._device:  # For factories that name no device.
+            results = module(*copies)
+        return [tensor.to(home, copy=True) for tensor in results]
+
+
+def retarget(graph_module: GraphModule, home: torch.device, device: torch.device) -> None:
+    """Make the ops that name the model's device name another."""
+
+    def swap(value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type == home.type:
+            return device
+        return device.type if isinstance(value, str) and value == home.type else value
+
+    for node in graph_module.graph.nodes:
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), swap)
+    graph_module.recompile()

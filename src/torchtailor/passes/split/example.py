@@ -1,0 +1,88 @@
+"""A call without its values, as JSON, so that a saved plan can capture the same graph again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtailor.errors import PlanError
+from torchtailor.graph.structure import build, flatten
+from torchtailor.passes.real_run import Call
+
+_SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
+
+
+class _Indescribable(Exception):
+    pass
+
+
+def without_values(call: Call) -> Call:
+    flat = flatten(call)
+    ghosts = [_ghost(t.shape, t.stride(), t.dtype, t.requires_grad) for t in flat.tensors]
+    emptied: Call = build(flat.structure, ghosts)[0]
+    return emptied
+
+
+def to_json(call: Call) -> Any:
+    """`None` if the call holds objects other than tensors, numbers, text, tuples, lists and dicts."""
+    numbers: dict[int, int] = {}
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            layout = [list(value.shape), list(value.stride()), _name(value.dtype), value.requires_grad]
+            return {"tensor": [numbers.setdefault(id(value), len(numbers)), *layout]}
+        if type(value) in _SEQUENCES.values():
+            return {type(value).__name__: [describe(item) for item in value]}
+        if type(value) is dict:
+            return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
+        if type(value) is float:
+            return {"float": repr(value)}
+        if isinstance(value, torch.dtype):
+            return {"dtype": _name(value)}
+        if value is None or type(value) in (bool, int, str):
+            return value
+        raise _Indescribable
+
+    try:
+        return describe(call)
+    except _Indescribable:
+        return None
+
+
+def from_json(document: Any) -> Call:
+    tensors: dict[int, Tensor] = {}
+
+    def tensor(number: int, shape: list[int], strides: list[int], dtype: str, requires_grad: bool) -> Tensor:
+        return tensors.setdefault(number, _ghost(shape, strides, dtype_named(dtype), requires_grad))
+
+    def make(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        [(kind, content)] = value.items()
+        return makers[kind](content) if kind in makers else _SEQUENCES[kind](map(make, content))
+
+    makers: dict[str, Any] = {
+        "tensor": lambda content: tensor(*content),
+        "dict": lambda pairs: {make(key): make(item) for key, item in pairs},
+        "float": float,
+        "dtype": dtype_named,
+    }
+    try:
+        args, kwargs = make(document)
+        return tuple(args), dict(kwargs)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise PlanError(f"The plan's example inputs are damaged ({error}). Make the plan again.") from None
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise PlanError(f"The plan names the dtype {name!r}, which this torch does not have.")
+    return dtype
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _ghost(shape: Any, strides: Any, dtype: torch.dtype, requires_grad: bool) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta", requires_grad=requires_grad)

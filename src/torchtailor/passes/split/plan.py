@@ -1,0 +1,156 @@
+"""A split as users hold it."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from rich.console import RenderableType
+from torch import nn
+
+from torchtailor.errors import InputError, PlanError
+from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
+from torchtailor.passes.fingerprint import require_match
+from torchtailor.passes.plan import Plan
+from torchtailor.passes.real_run import Call, copy_call, restored
+from torchtailor.passes.split.backends import CALLABLE, Backend, CompiledPart, backend_name, compiler_for
+from torchtailor.passes.split.example import from_json
+from torchtailor.passes.split.module import SplitModule
+from torchtailor.passes.split.source import Source, as_module, call_for, capture
+from torchtailor.passes.split.stitching import extract
+from torchtailor.passes.verify import Trial, verify
+from torchtailor.records.files import Format
+from torchtailor.records.plan import Verification
+from torchtailor.records.split import SplitRecord
+from torchtailor.report.split import split_view
+from torchtailor.report.split_drawing import split_svg
+
+
+class SplitPlan(SplitRecord, Plan):
+    """Which ops go in which part, and why the others stay on the CPU."""
+
+    FORMAT: ClassVar[Format] = Format("split-plan", version=1)
+
+    def apply(  # type: ignore[override]
+        self, model: Any, args: Any = None, kwargs: Any = None, *, backend: Backend = None
+    ) -> nn.Module:
+        """A module that is called like `model`, and whose children are the parts.
+
+        Args:
+            args, kwargs: the example inputs, needed only if the plan was loaded and they held objects.
+            backend: in place of the plan's own; needed if the plan was loaded and that was a callable.
+        """
+        given = (
+            None if args is None and kwargs is None else call_for(model, () if args is None else args, kwargs)
+        )
+        return self._assemble(self._source(as_module(model), given), self._backend(backend))
+
+    def verify(  # type: ignore[override]
+        self,
+        model: Any,
+        args: Any = (),
+        kwargs: Any = None,
+        *,
+        backend: Backend = None,
+        tolerance: float | None = None,
+    ) -> Verification:
+        """Run both. If they disagree, the error names the first part whose numbers drift.
+
+        `tolerance` is the largest error allowed, as a share of a tensor's largest value.
+        """
+        call, module = call_for(model, args, kwargs), as_module(model)
+        source = self._source(module, call)
+        fitted = self._assemble(source, self._backend(backend))
+        try:
+            return verify(module, fitted, *call, Trial(train=None, tolerance=tolerance))
+        except PlanError:
+            _raise_first_drift(module, self._assemble(source, None), fitted, call, tolerance)
+            raise
+
+    def __rich__(self) -> RenderableType:
+        return split_view(self)
+
+    def _figure(self) -> str:
+        return split_svg(self.parts)
+
+    def _backend(self, given: Backend) -> Backend:
+        backend = vars(self).get("_given_backend", self.backend) if given is None else given
+        if backend == CALLABLE:
+            raise PlanError("The plan was made for a back end that a file cannot hold. Pass it as backend=.")
+        stateful = next((part for part in self.parts if part.accelerated and part.stateful), None)
+        if stateful and backend_name(backend) not in (None, CALLABLE):
+            raise PlanError(
+                f"{stateful.name} draws random numbers or updates statistics, which {backend} would do "
+                "differently. Give the back end to split(), which then leaves those ops on the CPU."
+            )
+        return backend
+
+    def _source(self, model: nn.Module, given: Call | None) -> Source:
+        require_match(self.model, model)
+        call = given or vars(self).get("_example_call") or (self.example and from_json(self.example))
+        if not call and not isinstance(model, torch.fx.GraphModule):
+            raise InputError(
+                "This plan's inputs held objects that a file cannot: call apply(model, args, kwargs)."
+            )
+        source = capture(model, call or ((), {}), gradients=self.gradients)
+        if source.digest() != self.graph:
+            causes = "its code, settings or inputs, or the version of torch,"
+            cause = "it is in another mode" if model.training != self.training else f"{causes} differ"
+            raise PlanError(f"The model's graph is not the one that was split: {cause}. Make the plan again.")
+        return source
+
+    def _assemble(self, source: Source, backend: Backend) -> SplitModule:
+        root = source.graph_module
+        if backend is not None and any(weight.is_meta for weight in source.model.parameters()):
+            raise InputError(
+                "A back end needs real weights: apply the plan to a model that is not on `meta`."
+            )
+        if backend is not None and source.model.training and not self.training and source.exported is None:
+            raise PlanError("The model was split in eval mode. Call eval() on it first.")
+        compiler = None if backend is None else compiler_for(backend)
+        named = {node.name: node for node in root.graph.nodes}
+        children: dict[str, nn.Module] = {}
+        try:
+            for part in self.parts:
+                inputs = (named[tensor.node] for tensor in part.inputs)
+                outputs = (named[name] for name in (*(tensor.node for tensor in part.outputs), *part.written))
+                children[part.name] = graph = extract(
+                    root, inputs, map(named.__getitem__, part.nodes), outputs
+                )
+                if compiler and part.accelerated:
+                    children[part.name] = CompiledPart(graph, part, compiler, source.home)
+            return SplitModule(source, self, children, compiled=compiler is not None)
+        except KeyError as error:
+            raise PlanError(f"The plan is damaged: its parts do not provide the node {error}.") from None
+
+
+def _raise_first_drift(
+    model: nn.Module, plain: SplitModule, fitted: SplitModule, call: Call, tolerance: float | None
+) -> None:
+    expected, found = (_part_outputs(model, split, call) for split in (plain, fitted))
+    dtypes = [
+        tensor.dtype
+        for outputs in expected.values()
+        for tensor in outputs.values()
+        if torch.is_tensor(tensor)
+    ]
+    for name, outputs in expected.items():
+        try:
+            largest_error(
+                outputs, found[name], default_tolerance(*dtypes) if tolerance is None else tolerance
+            )
+        except PlanError as error:
+            raise PlanError(f"{name} is the first part whose numbers drift: {error}") from None
+
+
+def _part_outputs(model: nn.Module, split: SplitModule, call: Call) -> dict[str, Leaves]:
+    outputs: dict[str, Leaves] = {}
+
+    def keep(name: str, module: nn.Module, inputs: Any, results: Any) -> None:
+        outputs[name] = leaves(results, "its output")
+
+    with restored(model, split), torch.no_grad():
+        for name, part in split.named_children():
+            part.register_forward_hook(functools.partial(keep, name))
+        args, kwargs = copy_call(*call)
+        split(*args, **kwargs)
+    return outputs

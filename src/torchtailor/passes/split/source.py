@@ -1,0 +1,112 @@
+"""Any of the three kinds of model as one graph whose weights are attributes."""
+
+import contextlib
+import hashlib
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from torchtailor._torch.splitting import drop_export_checks
+from torchtailor.graph.export import Exported, export
+from torchtailor.graph.structure import flatten
+from torchtailor.passes.real_run import Call
+from torchtailor.passes.twin import twin
+from torchtailor.profiling.step import make_step
+
+# What differs between two captures of one model.
+_INCIDENTAL = re.compile(r"device\(type=[^)]*\)| at 0x[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Source:
+    model: nn.Module
+    """A twin of the user's."""
+    call: Call
+    graph_module: GraphModule
+    exported: Exported | None
+    """`None` where the model is the graph."""
+
+    def graph_call(self) -> Call:
+        """The arguments of `graph_module`."""
+        if self.exported is None:
+            return self.call
+        state = [slot for slot in self.exported.state.values() if slot in self.exported._overwritten]
+        return (*(slot.table(self.model)[slot.attribute] for slot in state), *flatten(self.call).tensors), {}
+
+    @property
+    def home(self) -> torch.device:
+        """Where the model is, which is where the CPU's parts run."""
+        tensors = (*self.model.parameters(), *self.model.buffers(), *flatten(self.call).tensors)
+        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+
+    def digest(self) -> str:
+        lines = (
+            f"{n.name} {n.op} {getattr(n.target, '__name__', n.target)} {n.args} {dict(n.kwargs)}"
+            for n in self.graph_module.graph.nodes
+        )
+        return hashlib.sha256(_INCIDENTAL.sub("", "\n".join(lines)).encode()).hexdigest()[:16]
+
+
+def as_module(model: Any) -> Any:
+    return model.module() if isinstance(model, ExportedProgram) else model
+
+
+def call_for(model: Any, args: Any, kwargs: Any) -> Call:
+    """The checked arguments. An `ExportedProgram` that is given none has its own."""
+    if isinstance(model, ExportedProgram):
+        if isinstance(args, tuple) and not args and not kwargs and model.example_inputs:
+            args, kwargs = model.example_inputs
+        model = model.graph_module
+    step = make_step(model, args, kwargs)
+    return step.args, step.kwargs
+
+
+def capture(model: nn.Module, call: Call, *, gradients: bool) -> Source:
+    """The model in its present mode. With `gradients`, the graph keeps the model's `no_grad` regions."""
+    model = twin(model)
+    if isinstance(model, GraphModule):
+        drop_export_checks(model)
+        return Source(model, call, model, None)
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), _without_autocast():
+        exported = export(model, *call)
+    _attach_weights(exported, model)
+    return Source(model, call, exported.graph_module, exported)
+
+
+def placeholder_values(graph_module: GraphModule, args: Any, kwargs: Any) -> list[Any]:
+    """One value for each placeholder, as the graph's own `forward` would bind them."""
+    bound = inspect.signature(type(graph_module).forward).bind(graph_module, *args, **kwargs)
+    bound.apply_defaults()
+    return list(graph_module.graph.process_inputs(*list(bound.arguments.values())[1:]))
+
+
+def _without_autocast() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        stack.enter_context(torch.autocast(device_type, enabled=False))
+    return stack
+
+
+def _attach_weights(exported: Exported, model: nn.Module) -> None:
+    """Turn placeholders into `get_attr` nodes, but for what the model replaces on each call."""
+    graph_module = exported.graph_module
+    weights = dict(exported.constants)
+    for node, slot in exported.state.items():
+        if slot not in exported._overwritten:
+            weights[node] = slot.table(model)[slot.attribute]
+    last = graph_module.graph.find_nodes(op="placeholder")[-1] if weights else None
+    for node, tensor in weights.items():
+        setattr(graph_module, node.name, tensor)
+        with graph_module.graph.inserting_after(last):
+            last = attribute = graph_module.graph.create_node("get_attr", node.name, name=f"{node.name}_")
+        attribute.meta = node.meta
+        node.replace_all_uses_with(attribute)
+    for node in weights:
+        graph_module.graph.erase_node(node)
+    graph_module.recompile()

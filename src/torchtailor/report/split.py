@@ -1,0 +1,97 @@
+"""The report of a split: its parts, and why ops stay on the CPU."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+
+from torchtailor.records.split import LeftBehind, Part, SplitRecord
+from torchtailor.report.plan import plan_heading
+from torchtailor.report.terminal import bullets, columns, plain, stack
+from torchtailor.units import format_bytes, format_count, format_seconds, format_share
+
+_MOST_ROWS = 40
+_MOST_NAMED = 3
+
+
+def split_view(plan: SplitRecord, *, whole: bool = False) -> RenderableType:
+    """Unless `whole`, long lists are cut short."""
+    rows = None if whole else _MOST_ROWS
+    return stack(
+        [
+            plan_heading(plan, "split"),
+            _summary(plan),
+            _parts(plan.parts, rows) if plan.parts else None,
+            bullets("Ops in the accelerator's parts", _shortened(_contents(plan.parts), rows)),
+            bullets("Left on the CPU", _shortened(_reasons(plan.left_behind), rows)),
+            bullets("Uncounted: these ops have no rule, so FLOPs omit them", plan.after.uncounted, "yellow"),
+            bullets("Assumptions", plan.before.assumptions),
+        ]
+    )
+
+
+def op_count(part: Part) -> int:
+    return sum(part.ops.values())
+
+
+def _summary(plan: SplitRecord) -> RenderableType:
+    if not plan.parts:
+        return plain("The graph has no ops, so there are no parts.")
+    offloaded = [part for part in plan.parts if part.accelerated]
+    target = " with ".join(filter(None, (plan.device, plan.backend != "callable" and plan.backend)))
+    flops = format_share(sum(part.flops for part in offloaded), sum(part.flops for part in plan.parts))
+    lines = [
+        f"Parts: {len(offloaded)} on the accelerator{target and f' ({target})'}, "
+        f"{len(plan.parts) - len(offloaded)} on the CPU.",
+        f"The accelerator has {sum(map(op_count, offloaded)):,} of {sum(map(op_count, plan.parts)):,} ops "
+        f"and {flops} of the FLOPs; {format_bytes(sum(p.bytes_in + p.bytes_out for p in offloaded))} "
+        "cross per call.",
+    ]
+    if plan.device and plan.before.seconds:
+        lines.append(
+            f"Predicted time: {format_seconds(sum(part.seconds for part in plan.parts))} with transfers, "
+            f"against {format_seconds(plan.before.seconds.total)} unsplit."
+        )
+    return Group(*map(plain, lines))
+
+
+def _parts(parts: Sequence[Part], rows: int | None) -> RenderableType:
+    table = columns("Part", "ops", "FLOPs", "weights", "in", "out", "memory")
+    for part in parts[:rows]:
+        sizes = map(format_bytes, (part.weight_bytes, part.bytes_in, part.bytes_out, part.memory))
+        name = plain(part.name, "cyan" if part.accelerated else "")
+        table.add_row(name, f"{op_count(part):,}", format_count(part.flops), *sizes)
+    hidden = len(parts) - len(parts[:rows])
+    return Group(table, plain(f"and {hidden:,} more parts")) if hidden else table
+
+
+def _contents(parts: Sequence[Part]) -> list[str]:
+    return [f"{part.name}{_span(part)}: {describe_ops(part)}" for part in parts if part.accelerated]
+
+
+def _span(part: Part) -> str:
+    modules = " to ".join(dict.fromkeys(filter(None, part.modules)))
+    return modules and f" ({modules})"
+
+
+def describe_ops(part: Part) -> str:
+    counts = Counter(part.ops).most_common()
+    return ", ".join(
+        name.removeprefix("aten.") + (f" x{count}" if count > 1 else "") for name, count in counts
+    )
+
+
+def _reasons(left_behind: Sequence[LeftBehind]) -> list[str]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for op in left_behind:
+        groups.setdefault((op.op, op.reason), []).append(op.module or op.node)
+    lines = []
+    for (name, reason), places in groups.items():
+        distinct = list(dict.fromkeys(places))
+        where = ", ".join(distinct[:_MOST_NAMED]) + (", ..." if len(distinct) > _MOST_NAMED else "")
+        lines.append(f"{name}{f' x{len(places):,}' if len(places) > 1 else ''} ({where}): {reason}")
+    return lines
+
+
+def _shortened(lines: list[str], rows: int | None) -> list[str]:
+    return lines if rows is None or len(lines) <= rows else [*lines[:rows], f"and {len(lines) - rows:,} more"]

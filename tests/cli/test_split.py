@@ -1,0 +1,21 @@
+import torchtailor as tt
+from support.cli import run_cli
+
+FACTORY = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 2))
+"""
+
+
+def test_splits_and_saves(tmp_path):
+    (tmp_path / "net.py").write_text(FACTORY)
+    command = ("split", f"{tmp_path / 'net.py'}:build", "--input", "3x4", "--unsupported")
+    result = run_cli(*command, "aten.gelu", "--json", str(tmp_path / "plan.json"))
+    assert result.code == 0 and "aten.gelu (1): it is excluded" in result.out
+    plan = tt.load(tmp_path / "plan.json")
+    assert [part.accelerated for part in plan.parts] == [True, False, True] and not plan.training
+    assert "_run_on_acc_2" in run_cli("show", str(tmp_path / "plan.json")).out
+    misspelt = run_cli(*command, "aten.gleu")
+    assert misspelt.code == 2 and "Did you mean 'aten.gelu'" in misspelt.err
