@@ -60,6 +60,23 @@ def test_onednn_convolutions(channels_last):
     assert misses(calls, share=0.3, slack=32768) == []
 
 
+@onednn_as_measured
+@torch.no_grad()
+def test_widely_padded_convolutions_unfold_in_tiles():
+    rng = random.Random(0)
+
+    def run():
+        for _ in range(30):
+            rank, width, gap = rng.choice([1, 2]), rng.choice([3, 7, 9]), rng.choice([4, 6])
+            taken, made = rng.choice([4, 16, 64]), rng.choice([4, 32, 96])
+            layer = getattr(nn, f"Conv{rank}d")(taken, made, width, padding=gap * (width // 2), dilation=gap)
+            layer(
+                torch.randn(2, taken, *[rng.randint(200, 3000) if rank == 1 else rng.randint(8, 24)] * rank)
+            )
+
+    assert_predicted(run, "convolution", share=0.03, slack=1024)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_native_convolutions(dtype, channels_last):
@@ -102,7 +119,7 @@ def test_lstm_layers():
         (nn.Conv2d(3, 8, 3), torch.empty(1, 4, 9, 9), "expected 3 channels, but got 4"),
         (nn.ConvTranspose1d(4, 8, 3, groups=2), torch.empty(1, 2, 9), "expected 4 channels, but got 2"),
         (nn.Conv2d(3, 8, 5), torch.empty(1, 3, 4, 9), "leaves no output"),
-        (nn.Conv2d(3, 8, 3), torch.empty(1, 3, 9, 9, dtype=torch.float64), "float64"),
+        (nn.Conv2d(3, 8, 3), torch.empty(1, 3, 9, 9, dtype=torch.float64), "double|float64"),
         (nn.ConvTranspose2d(3, 8, 3, output_padding=1), torch.empty(1, 3, 9, 9), "output padding"),
     ],
 )

@@ -32,10 +32,11 @@ def test_zoo(name, check):
         check(*case, **step)
 
 
-def sixteen_bit_cases(*quick):
-    return [pytest.param(name, marks=() if name in quick else slow) for name in ZOO]
+def sixteen_bit_cases(*quick, without=()):
+    return [pytest.param(name, marks=() if name in quick else slow) for name in ZOO if name not in without]
 
 
+@onednn_as_measured
 @pytest.mark.parametrize("name", sixteen_bit_cases("llama", "transformer_encoder"))
 def test_bfloat16(name, check):
     case = converted(ZOO[name](), torch.bfloat16)
@@ -43,7 +44,11 @@ def test_bfloat16(name, check):
     check(*case, train=True)
 
 
-@pytest.mark.parametrize("name", sixteen_bit_cases("bert"))
+# Under autocast, torch itself fails on the encoder's fast path, and on an LSTM without 16-bit instructions.
+@onednn_as_measured
+@pytest.mark.parametrize(
+    "name", sixteen_bit_cases("bert", "whisper", without=("lstm", "transformer_encoder"))
+)
 def test_autocast(name, check):
     case = ZOO[name]()
     check(*case, autocast=torch.bfloat16)

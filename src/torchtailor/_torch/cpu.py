@@ -5,7 +5,7 @@ import functools
 import torch
 from torch._prims_common import suggest_memory_format
 
-__all__ = ["onednn_supports", "suggest_memory_format"]
+__all__ = ["onednn_supports", "second_level_cache", "suggest_memory_format"]
 
 
 @functools.cache
@@ -24,3 +24,8 @@ def onednn_supports(dtype: torch.dtype) -> bool:
         and torch._C._get_mkldnn_enabled()
         and _has_instructions_for(dtype)
     )
+
+
+def second_level_cache() -> int:
+    """Bytes for each core, or 0 where this release of torch does not say."""
+    return int(getattr(torch.cpu, "get_capabilities", dict)().get("l2_cache_size", 0))

@@ -10,13 +10,12 @@ from math import prod
 
 import torch
 
+from torchtailor.ops.kernels.cpu.conv_onednn_tiling import tile_bytes
 from torchtailor.ops.kernels.cpu.conv_problem import Convolution
 from torchtailor.ops.kernels.cpu.sizes import FLOAT, round_up
 
 _NARROW_VECTOR = 8
 _PAGE = 4096
-# The forward unfolding works in tiles that fit a core's second-level cache.
-_UNFOLDING_TILE = 448 * 1024
 
 
 @dataclass(frozen=True)
@@ -187,7 +186,8 @@ def _columns(conv: Convolution) -> int:
 
 
 def _unfolding_forward(conv: Convolution) -> Kernel:
-    columns = _columns(conv) if conv.is_3d or conv.is_dilated else min(_columns(conv), _UNFOLDING_TILE)
+    tiled = not (conv.is_3d or conv.is_pointwise or conv.is_channels_last)
+    columns = tile_bytes(conv, _vector()) if tiled else _columns(conv)
     return Kernel(scratch=columns * torch.get_num_threads())
 
 

@@ -22,6 +22,7 @@ _PAGE = 4096
 _CACHE_LINE = 64
 # A page to align the scratchpad, and its tables of pointers.
 _BOOKKEEPING = _PAGE + 568
+_INFERENCE_BOOKKEEPING = _PAGE + 776
 
 
 def _row(elements: int, size: int) -> int:
@@ -98,9 +99,13 @@ def _forward(call: Call) -> int:
         return (
             bias + layer.weights(layer.size) + layer.training_scratch(layer.steps if layer.batch < 128 else 1)
         )
-    weights = (layer.features + layer.hidden) * _GATES * round_up(layer.hidden, 16) * layer.size
-    scratch = _pages(layer.states(layer.size), layer.cells(layer.size), layer.gates(1), layer.hidden_rows())
-    return bias + weights + scratch + _BOOKKEEPING
+    # A lone sequence has wider blocks, and the inputs of all its steps in one product.
+    block, steps = (32, layer.steps) if layer.batch == 1 else (16, 1)
+    weights = (layer.features + layer.hidden) * _GATES * round_up(layer.hidden, block) * layer.size
+    scratch = _pages(
+        layer.states(layer.size), layer.cells(layer.size), layer.gates(steps), layer.hidden_rows()
+    )
+    return bias + weights + scratch + _INFERENCE_BOOKKEEPING
 
 
 @outputs("aten.mkldnn_rnn_layer_backward.default")
