@@ -22,8 +22,8 @@ MODE_SWITCHES = (
 )
 """Graph nodes that change how all later nodes run."""
 
-BOOKKEEPING = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs"}
-"""Attributes that torch keeps on modules for itself."""
+BOOKKEEPING = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_is_hf_initialized"}
+"""Attributes that torch and transformers keep on modules for themselves, and no result depends on."""
 
 
 def fake_like(tensors: Sequence[Tensor], device: torch.device) -> tuple[Tensor, ...]:
