@@ -90,6 +90,36 @@ class StepSummary:
     device: str
 
 
+@dataclass(frozen=True, slots=True)
+class RankCost:
+    """One process's part in a distributed step."""
+
+    rank: int
+    params: int
+    """Those that it stores."""
+    macs: int
+    flops: int
+    seconds: float
+    samples: float | None
+    peak: int
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    """How a step that really ran was timed."""
+
+    steps: int
+    seconds: float
+    """A whole step, waits for data included: `measure`'s median, or a `Profiler`'s mean."""
+    fastest: float
+    slowest: float
+    samples: float | None
+    """In a step."""
+    world_size: int = 1
+    ranks: tuple[RankCost, ...] = ()
+    """Under `torch.distributed`, those that profiled these steps."""
+
+
 @dataclass(frozen=True, repr=False)
 class ProfileRecord:
     """The data of a `Profile`."""
@@ -108,3 +138,5 @@ class ProfileRecord:
     assumptions: tuple[str, ...]
     peak_flops: float | None = None
     """The device's highest FLOP/s in the step's main dtype, which utilisation is a share of."""
+    measurement: Measurement | None = None
+    """`None` for an estimate."""
