@@ -14,6 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
 slow = pytest.mark.skipif(os.environ.get("TORCHTAILOR_SLOW") != "1", reason="set TORCHTAILOR_SLOW=1")
 
 
+def zoo_cases(*quick, without=()):
+    return [pytest.param(name, marks=() if name in quick else slow) for name in ZOO if name not in without]
+
+
 @pytest.fixture
 def check(request):
     def check_peak(model, args=(), kwargs=None, **step):
@@ -28,16 +32,17 @@ def check(request):
 @pytest.mark.parametrize("name", ZOO)
 def test_zoo(name, check):
     case = ZOO[name]()
-    for step in STEPS.values():
-        check(*case, **step)
+    check(*case)
+    check(*case, train=True)
 
 
-def sixteen_bit_cases(*quick, without=()):
-    return [pytest.param(name, marks=() if name in quick else slow) for name in ZOO if name not in without]
+@pytest.mark.parametrize("name", zoo_cases("vit", "gpt2_lora", "mixtral", "lstm"))
+def test_zoo_with_an_optimizer(name, check):
+    check(*ZOO[name](), **STEPS["adamw"])
 
 
 @onednn_as_measured
-@pytest.mark.parametrize("name", sixteen_bit_cases("llama", "transformer_encoder"))
+@pytest.mark.parametrize("name", zoo_cases("llama", "transformer_encoder"))
 def test_bfloat16(name, check):
     case = converted(ZOO[name](), torch.bfloat16)
     check(*case)
@@ -46,9 +51,7 @@ def test_bfloat16(name, check):
 
 # Under autocast, torch itself fails on the encoder's fast path, and on an LSTM without 16-bit instructions.
 @onednn_as_measured
-@pytest.mark.parametrize(
-    "name", sixteen_bit_cases("bert", "whisper", without=("lstm", "transformer_encoder"))
-)
+@pytest.mark.parametrize("name", zoo_cases("bert", "whisper", without=("lstm", "transformer_encoder")))
 def test_autocast(name, check):
     case = ZOO[name]()
     check(*case, autocast=torch.bfloat16)
@@ -56,7 +59,7 @@ def test_autocast(name, check):
 
 
 @pytest.mark.parametrize(
-    "name", ["mobilenet_v3", *(pytest.param(name, marks=slow) for name in ("resnet50", "unet"))]
+    "name", ["swin", *(pytest.param(name, marks=slow) for name in ("resnet50", "mobilenet_v3", "unet"))]
 )
 def test_channels_last(name, check):
     case = converted(ZOO[name](), channels_last=True)

@@ -28,4 +28,6 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 def second_level_cache() -> int:
     """Bytes for each core, or 0 where this release of torch does not say."""
-    return int(getattr(torch.cpu, "get_capabilities", dict)().get("l2_cache_size", 0))
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return 0
+    return int(torch.cpu.get_capabilities().get("l2_cache_size", 0))

@@ -115,10 +115,20 @@ def describe(call: Call) -> Convolution:
         or all(more < max(step, gap) for more, step, gap in zip(extra, stride, dilation, strict=True)),
         "output padding must be smaller than either stride or dilation",
     )
-    out_channels = weight.shape[1] * groups if transposed else weight.shape[0]
     conv = Convolution(
-        *(image.dtype, image.shape[0], groups, image.shape[1], out_channels),
-        *(in_size, out_size, kernel, stride, padding, dilation, transposed, call.get("bias") is not None),
+        dtype=image.dtype,
+        batch=image.shape[0],
+        groups=groups,
+        in_channels=image.shape[1],
+        out_channels=weight.shape[1] * groups if transposed else weight.shape[0],
+        in_size=in_size,
+        out_size=out_size,
+        kernel=kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        transposed=transposed,
+        biased=call.get("bias") is not None,
     )
     onednn = _uses_onednn(conv, extra)
     return replace(conv, onednn=onednn, layout=_layout(image, weight, onednn))

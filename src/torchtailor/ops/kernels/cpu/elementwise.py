@@ -69,7 +69,7 @@ def _log_sigmoid(call: Call) -> int:
 
 @workspace("aten.isinf")
 def _is_infinite(call: Call) -> int:
-    return nbytes(call["self"]) * call["self"].is_floating_point()
+    return nbytes(call["self"]) if call["self"].is_floating_point() else 0
 
 
 @workspace("aten.native_dropout_backward.default")

@@ -62,13 +62,14 @@ def _embedding_bag_backward(call: Call) -> int:
     if call["mode"] == _MAX or call["sparse"]:
         return copied(call["grad"])
     # The sorted indices, their order, each one's bag, and the bags again if forward did not keep them.
-    return copied(call["grad"]) + nbytes(call["indices"]) * (3 + (call["offset2bag"].numel() == 0))
+    return copied(call["grad"]) + nbytes(call["indices"]) * (3 if call["offset2bag"].numel() else 4)
 
 
 @workspace("aten.index_select")
 def _index_select(call: Call) -> int:
     data = call["self"]
-    return copied(call["index"]) + copied(data) * (data.dim() > 1 and call["dim"] % data.dim() == 1)
+    along_second = data.dim() > 1 and call["dim"] % data.dim() == 1
+    return copied(call["index"]) + (copied(data) if along_second else 0)
 
 
 @workspace(*aten("index.Tensor index_put index_put_ _index_put_impl_ _unsafe_index _unsafe_index_put"))

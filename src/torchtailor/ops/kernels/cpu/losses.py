@@ -20,7 +20,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def _elements(call: Call) -> int:
-    return torch.broadcast_shapes(call["self"].shape, call["target"].shape).numel()
+    return int(torch.broadcast_shapes(call["self"].shape, call["target"].shape).numel())
 
 
 def _unreduced(call: Call) -> int:
@@ -68,7 +68,7 @@ def _with_logits(call: Call) -> int:
     elementwise = _unreduced(call)
     # First the log-sigmoid and its buffer; then the log-sigmoid and the loss, which is reduced.
     peak = 2 * elementwise + max(copied(call["self"]), _reducing(call))
-    return peak - elementwise * (call["reduction"] == _NONE)
+    return peak - elementwise if call["reduction"] == _NONE else peak
 
 
 @workspace(*aten("nll_loss_forward nll_loss2d_forward multi_margin_loss multi_margin_loss_backward"))
