@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from torchtailor._torch.export import has_hooks
 from torchtailor._torch.schema import Op
@@ -43,6 +44,11 @@ def call_with_hooks(module: nn.Module, forward: Callable[..., Any], args: Any, k
     shell = object.__new__(type(module))
     vars(shell).update(vars(module), forward=forward)
     return shell._call_impl(*args, **kwargs)
+
+
+def lazy_graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """Generates its code on first use, which for a part that a back end compiles is never."""
+    return _LazyGraphModule(root, graph)
 
 
 def share_tables(owner: nn.Module, borrower: nn.Module) -> None:

@@ -20,6 +20,7 @@ from torchtailor.passes.split import onnx_runtime
 from torchtailor.passes.split.backends import CALLABLE, Backend, backend_name, is_device
 from torchtailor.passes.split.example import to_json, without_values
 from torchtailor.passes.split.facts import observe
+from torchtailor.passes.split.interpreter import collector_paused
 from torchtailor.passes.split.limits import Limits, limited_parts
 from torchtailor.passes.split.partition import assign_levels
 from torchtailor.passes.split.parts import Describer
@@ -32,6 +33,7 @@ from torchtailor.profiling.estimate import estimate
 from torchtailor.records.split import LeftBehind
 
 
+@collector_paused()
 def split(
     model: nn.Module | ExportedProgram,
     args: Any = (),

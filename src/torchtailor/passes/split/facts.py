@@ -1,5 +1,6 @@
 """What each node yields and costs, from one run of the graph on ghosts."""
 
+import contextlib
 import functools
 import itertools
 from typing import Any, NamedTuple
@@ -9,8 +10,11 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from torchtailor._torch.dispatch import current_handler
+from torchtailor.errors import TraceError
 from torchtailor.graph.state import model_tensors
 from torchtailor.hardware.devices import DeviceLike
+from torchtailor.passes.real_run import Call
+from torchtailor.passes.split.example import without_values
 from torchtailor.passes.split.interpreter import attribute, run_node, run_nodes
 from torchtailor.passes.split.source import Source, placeholder_values
 from torchtailor.passes.twin import twin, wrap_forward
@@ -59,7 +63,15 @@ def observe(source: Source, device: DeviceLike = None) -> tuple[Facts, Profile]:
     facts: Facts = {}
     observed = twin(source.graph_module)
     wrap_forward(observed, functools.partial(_run_graph, facts))
-    return facts, estimate(observed, *source.graph_call(), device=device)  # type: ignore[arg-type]
+    return facts, profile_of(observed, source.graph_call(), device)
+
+
+def profile_of(model: nn.Module, call: Call, device: DeviceLike) -> Profile:
+    """A trace computes with small inputs' values, which is slow, so it gets them only if it misses them."""
+    with contextlib.suppress(TraceError):
+        if not (profile := estimate(model, *without_values(call), device=device)).assumptions:
+            return profile
+    return estimate(model, *call, device=device)
 
 
 def _run_graph(facts: Facts, root: Any, _: Any, args: Any, kwargs: Any) -> list[Any]:

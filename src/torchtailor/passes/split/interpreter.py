@@ -1,7 +1,9 @@
 """Running nodes without generating code, which on a large graph takes longer than a trace of it."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -9,6 +11,18 @@ from torch.fx.node import map_arg
 
 Fetch = Callable[[Node], Any]
 """The attribute behind a `get_attr` or a `call_module`."""
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large graph makes many objects that live on, and each collection would walk them all again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def attribute(root: Any, node: Node) -> Any:

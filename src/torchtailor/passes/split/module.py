@@ -44,7 +44,8 @@ class SplitModule(nn.Module):
                 setattr(self, name, value)
         self.training = source.model.training
         # Outside the tables, so that the parts are the only children.
-        vars(self)["_wiring"] = GraphModule(self, graph)
+        # It borrows them on each call; given them here, it would generate their code again.
+        vars(self)["_wiring"] = GraphModule(dict.fromkeys(parts, nn.Identity()) | held, graph)
         self._caller = (_ExportedCaller if source.exported else _GraphCaller)(source, plan, compiled)
         self._gradients = plan.gradients and not compiled
         self._inputs_must_be_apart = compiled and plan.writes_inputs
@@ -58,7 +59,7 @@ class SplitModule(nn.Module):
     def _run_parts(self, *args: Any, **kwargs: Any) -> Any:
         if self._inputs_must_be_apart:
             _require_apart(tensors_inside((args, kwargs)))
-        share_tables(self, self._wiring)  # On each call, since a copy of a GraphModule makes its own.
+        share_tables(self, self._wiring)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._gradients):
             return self._wiring.forward(*args, **kwargs)
 

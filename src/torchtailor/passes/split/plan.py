@@ -14,6 +14,7 @@ from torchtailor.passes.plan import Plan
 from torchtailor.passes.real_run import Call, copy_call, restored
 from torchtailor.passes.split.backends import CALLABLE, Backend, CompiledPart, backend_name, compiler_for
 from torchtailor.passes.split.example import from_json
+from torchtailor.passes.split.interpreter import collector_paused
 from torchtailor.passes.split.module import SplitModule
 from torchtailor.passes.split.source import Source, as_module, call_for, capture
 from torchtailor.passes.split.stitching import extract
@@ -30,6 +31,7 @@ class SplitPlan(SplitRecord, Plan):
 
     FORMAT: ClassVar[Format] = Format("split-plan", version=1)
 
+    @collector_paused()
     def apply(  # type: ignore[override]
         self, model: Any, args: Any = None, kwargs: Any = None, *, backend: Backend = None
     ) -> nn.Module:

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from torchtailor.passes.split.facts import profile_of
 from torchtailor.passes.split.interpreter import attribute, run_node, run_nodes
 from torchtailor.passes.split.source import Source, placeholder_values
 from torchtailor.passes.split.stitching import outer_nodes
-from torchtailor.profiling.estimate import estimate
 from torchtailor.records.split import Part
 from torchtailor.report.profile import Profile
 
@@ -19,7 +19,7 @@ def split_profile(source: Source, parts: Sequence[Part]) -> Profile:
     """With every part where the model is; `modules` has a row for each."""
     root = source.graph_module
     inputs = placeholder_values(root, *source.graph_call())
-    return estimate(SplitModule(root, parts), tuple(inputs), device=source.home)
+    return profile_of(SplitModule(root, parts), (tuple(inputs), {}), source.home)
 
 
 class _Holder(nn.Module):

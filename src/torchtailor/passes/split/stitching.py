@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from torchtailor._torch.splitting import copy_calling_convention
+from torchtailor._torch.splitting import copy_calling_convention, lazy_graph_module
 from torchtailor.passes.split.interpreter import attribute
 from torchtailor.records.split import Part
 
@@ -24,7 +24,7 @@ def extract(
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
-    return GraphModule(root, graph)
+    return lazy_graph_module(root, graph)
 
 
 def outer_nodes(graph: Graph, parts: Sequence[Part]) -> list[Node]:
