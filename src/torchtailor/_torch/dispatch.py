@@ -6,7 +6,9 @@ on a spare dispatch key is invisible to it. The mode remains for builds of torch
 """
 
 import contextlib
+import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -113,16 +115,32 @@ def current_handler() -> Handler | None:
     return _C._get_obj_in_tls(_HANDLER) if _C._is_key_in_tls(_HANDLER) else None
 
 
+def set_handler(handler: Handler | None) -> None:
+    if handler is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(_HANDLER)
+        return
+    if _stashing_takes_a_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(handler))
+    _C._stash_obj_in_tls(_HANDLER, handler)
+
+
+@functools.cache
+def _stashing_takes_a_reference() -> bool:
+    """torch 2.11 keeps the object without counting it, yet lets go of it later: it would be freed twice."""
+    probe = object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))  # the caller is about to replace it
+    before = sys.getrefcount(probe)
+    _C._stash_obj_in_tls(_HANDLER, probe)
+    return sys.getrefcount(probe) == before
+
+
 @contextlib.contextmanager
 def tap(handler: Handler) -> Iterator[None]:
     """Have `handler(op, args, kwargs)` run each op of this thread, below autograd. The innermost tap wins."""
     outer = current_handler()
     with contextlib.ExitStack() as stack:
-        _C._stash_obj_in_tls(_HANDLER, handler)
-        if outer is None:
-            stack.callback(_C._remove_obj_from_tls, _HANDLER)
-        else:
-            stack.callback(_C._stash_obj_in_tls, _HANDLER, outer)
+        set_handler(handler)
+        stack.callback(set_handler, outer)
         if tap_is_invisible():
             stack.enter_context(_shared_fallback)
             stack.enter_context(_C._IncludeDispatchKeyGuard(_SPARE_KEY))

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torchtailor._torch.dispatch import overriding, tap_is_invisible
 from torchtailor.errors import InputError, TraceError
 from torchtailor.ops.call import tensors_in
+from torchtailor.profiling.gpu_memory import place_on_gpu, state_on_host
 from torchtailor.profiling.isolation import isolated, random_state_kept
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, describe_modules
@@ -38,6 +39,7 @@ def trace_step(step: Step) -> Trace:
             # Some models skip a layer on a low draw and others on a high one. Keep the run that does more.
             with contextlib.suppress(TraceError, InputError):
                 trace = max(trace, _trace_with_draw(step, LOWEST_DRAW), key=_work)
+        place_on_gpu(trace)
     return trace
 
 
@@ -112,7 +114,10 @@ class _GhostStep:
         step, recorder = self._step, self._recorder
         try:
             with self._recording():
-                optimizer = self._train() if step.train else self._infer()
+                optimizer = self._train() if step.train else None
+                if not step.train:
+                    with torch.no_grad():
+                        self._forward()
         except InputError:
             raise
         except Exception as error:
@@ -159,10 +164,6 @@ class _GhostStep:
             output = step.model(*self._args, **self._kwargs)
             return step.scalar_loss(output) if step.train else output
 
-    def _infer(self) -> None:
-        with torch.no_grad():
-            self._forward()
-
     def _train(self) -> Optimizer | None:
         recorder = self._recorder
         with recorder.off_the_record("optimizer"), self._in_optimizer():
@@ -176,6 +177,8 @@ class _GhostStep:
                 with recorder.off_the_record("optimizer"):
                     optimizer.step()  # the first step creates the state
                 optimizer.step()
+            for block in recorder.blocks_of(state_on_host(optimizer, self._step.device)):
+                block.nbytes = 0
         return optimizer
 
     @contextlib.contextmanager
@@ -211,7 +214,8 @@ class _GhostStep:
             *self._ghosts.outside_leaves,
         )
         for block in recorder.blocks_of(leaf.grad for leaf in leaves if leaf.grad is not None):
-            block.kind = "gradients"
+            if block.scope:  # a sparse gradient's indices may be an input
+                block.kind = "gradients"
         return saved
 
     @contextlib.contextmanager

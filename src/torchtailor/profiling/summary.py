@@ -9,7 +9,16 @@ from torch import nn
 
 from torchtailor.hardware.devices import Device
 from torchtailor.ops.timing import OpTime, overlapped
-from torchtailor.records.profile import Memory, ModuleCost, OpCost, Phase, Phases, Shape, StepSummary
+from torchtailor.records.profile import (
+    Capacity,
+    Memory,
+    ModuleCost,
+    OpCost,
+    Phase,
+    Phases,
+    Shape,
+    StepSummary,
+)
 from torchtailor.report.profile import Profile
 from torchtailor.trace.attribution import Scope
 from torchtailor.trace.ledger import Block, Kind, Ledger
@@ -39,6 +48,7 @@ class Trace:
     """What autograd kept for backward, and which module first had it kept."""
     assumptions: list[str]
     reserved: int | None = None
+    capacity: Capacity | None = None
 
 
 def describe_modules(model: nn.Module) -> dict[str, ModuleFacts]:
@@ -75,6 +85,7 @@ def summarise(trace: Trace) -> Profile:
         ops=tuple(_op_cost(op, time, levels[op.events]) for op, time in zip(trace.ops, times, strict=True)),
         uncounted=tuple(dict.fromkeys(op.facts.name for op in trace.ops if op.facts.counts.family is None)),
         assumptions=tuple(trace.assumptions),
+        capacity=trace.capacity,
         peak_flops=_peak_flops(trace),
     )
 

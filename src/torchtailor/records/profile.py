@@ -41,6 +41,18 @@ class Memory:
 
 
 @dataclass(frozen=True, slots=True)
+class Capacity:
+    """The GPU that `Memory.reserved` was predicted for. The step fits if that and `context` are within `total`."""
+
+    total: int
+    context: int
+    """What CUDA takes outside the allocator."""
+    releases_cache: bool
+    """Whether the allocator runs short, and gives back what it has cached."""
+    is_expandable: bool
+
+
+@dataclass(frozen=True, slots=True)
 class ModuleCost:
     """One module, with all that it calls."""
 
@@ -140,3 +152,4 @@ class ProfileRecord:
     """The device's highest FLOP/s in the step's main dtype, which utilisation is a share of."""
     measurement: Measurement | None = None
     """`None` for an estimate."""
+    capacity: Capacity | None = None

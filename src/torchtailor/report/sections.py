@@ -9,6 +9,7 @@ from rich.text import Text
 from torchtailor.records.profile import Phases, ProfileRecord, StepSummary
 from torchtailor.report.modules import module_tree, top_modules
 from torchtailor.report.terminal import bullets, columns, plain, stack
+from torchtailor.report.verdict import verdict
 from torchtailor.units import format_bytes, format_count, format_seconds, format_share
 
 MEMORY_KINDS = ("parameters", "buffers", "inputs", "gradients", "optimizer", "activations", "temporary")
@@ -21,6 +22,7 @@ def profile_view(profile: ProfileRecord, depth: int | None = None) -> Renderable
             heading(profile),
             totals(profile),
             memory(profile),
+            verdict(profile),
             module_tree(profile, depth),
             top_modules(profile),
             bullets(

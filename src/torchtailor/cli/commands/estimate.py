@@ -2,6 +2,7 @@ import torchtailor
 from torchtailor.cli.options import Budget, Depth, Output, StepOptions
 from torchtailor.errors import BudgetError
 from torchtailor.report.sections import profile_view
+from torchtailor.report.verdict import fits
 from torchtailor.units import format_bytes, parse_bytes
 
 
@@ -17,3 +18,5 @@ def estimate(options: StepOptions, output: Output, depth: Depth = None, budget: 
             f"{format_bytes(limit)}. `torchtailor fit` may bring it within.",
             minimum=peak,
         )
+    if not fits(profile):
+        raise BudgetError(f"The step does not fit on {profile.step.device}.", minimum=profile.memory.peak)

@@ -8,7 +8,7 @@ from typing import Any
 from torchtailor._torch.cuda import Interceptor, foreach_by_default, intercepting
 from torchtailor._torch.schema import Op
 from torchtailor.hardware.specification import Specification
-from torchtailor.trace.cuda import attention, layers
+from torchtailor.trace.cuda import attention, layers, recurrent
 from torchtailor.trace.cuda.autocast import Autocast
 from torchtailor.trace.cuda.placement import cuda_means_here
 

@@ -1,0 +1,130 @@
+"""From a trace's storages to what a GPU holds: whole granules, cuBLAS's workspaces, and the allocator's cache."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchtailor.hardware.allocator import MIB, Piece, is_expandable, new_allocator, rounded
+from torchtailor.hardware.specification import Specification
+from torchtailor.profiling.summary import Trace
+from torchtailor.records.profile import Capacity
+from torchtailor.trace.ledger import Block
+from torchtailor.trace.recorder import TracedOp
+
+Events = list[tuple[Block, int]]
+
+_MOST_STEPS = 6
+_CUBLAS_LT_WORKSPACE = MIB
+_CUBLAS_LT_OPS = frozenset(("aten.addmm", "aten._addmm_activation", "aten._transformer_encoder_layer_fwd"))
+_OTHER_CUBLAS_OPS = frozenset(("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"))
+_HOST_STATE = ("step", "mu_product")
+
+# The share of a full device that gaps between tensors take, by whether segments are expandable.
+_FRAGMENTATION = {False: 0.08, True: 0.03}
+
+
+def context_bytes(device: Specification) -> int:
+    """What CUDA and its libraries take outside the allocator: code, and a stack for every resident thread."""
+    return 400 * MIB + device.multiprocessors * 3 * MIB if device.backend == "cuda" else 0
+
+
+def largest_budget(device: Specification) -> int:
+    """The largest `memory.peak` that a device holds as a rule. `Profile.capacity` has the verdict on one step."""
+    if device.backend != "cuda":
+        return device.memory
+    usable = max(0, device.memory - context_bytes(device))
+    return int(usable * (1 - _FRAGMENTATION[is_expandable()]))
+
+
+def state_on_host(optimizer: Optimizer, device: Specification) -> Iterator[Tensor]:
+    """The counters that an optimizer keeps in the host's memory, unless its kernel needs them."""
+    if device.backend != "cuda":
+        return
+    for group in getattr(optimizer, "param_groups", ()):
+        if not (group.get("fused") or group.get("capturable")):
+            states = (getattr(optimizer, "state", {}).get(parameter, {}) for parameter in group["params"])
+            counters = (state.get(name) for state in states for name in _HOST_STATE)
+            yield from (counter for counter in counters if isinstance(counter, Tensor) and counter.dim() == 0)
+
+
+def place_on_gpu(trace: Trace) -> None:
+    """Round the trace's blocks, add what libraries keep, and fill in `reserved` and `capacity`."""
+    if trace.device.backend != "cuda":
+        return
+    ledger = trace.ledger
+    for block in {*ledger.residents, *(block for block, _ in ledger.events)}:
+        block.nbytes = rounded(block.nbytes)
+    ledger.events[:] = [(block, _sign(change) * block.nbytes) for block, change in ledger.events]
+    workspaces = list(_cublas_workspaces(trace.ops, trace.device))
+    first_step = _first_step(trace, workspaces)
+    ledger.residents += [block for _, block in workspaces]
+
+    context = context_bytes(trace.device)
+    trace.reserved, was_pressed = _replay(first_step, ledger.events, trace.device.memory - context)
+    trace.capacity = Capacity(trace.device.memory, context, was_pressed, is_expandable())
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)
+
+
+def _cublas_workspaces(ops: list[TracedOp], device: Specification) -> Iterator[tuple[int, Block]]:
+    """Each with the event at which it is made. Backward has its own thread, and so its own handle."""
+    made: set[tuple[bool, str]] = set()
+    sizes = {"cublas": _cublas_workspace(device), "cublasLt": _CUBLAS_LT_WORKSPACE}
+    for op in ops:
+        if op.facts.counts.family == "matmul" or op.facts.name in _OTHER_CUBLAS_OPS:
+            for library in sizes if op.facts.name in _CUBLAS_LT_OPS else ("cublas",):
+                if (handle := (op.phase == "backward", library)) not in made:
+                    made.add(handle)
+                    yield op.events, Block(rounded(sizes[library]), "temporary")
+
+
+def _cublas_workspace(device: Specification) -> int:
+    default = ":4096:8" if device.capability[0] in (9, 10, 12) else ":4096:2:16:8"
+    pattern = r":(\d+):(\d+)"
+    parts = re.findall(pattern, os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")) or re.findall(pattern, default)
+    return sum(1024 * int(kib) * int(count) for kib, count in parts)
+
+
+def _first_step(trace: Trace, workspaces: list[tuple[int, Block]]) -> Events:
+    """From an empty device. What the steady state starts with comes to be on the way, among other blocks."""
+    residents, events = trace.ledger.residents, list(trace.ledger.events)
+    state = [block for block in residents if block.kind == "optimizer"]
+    update = max((op.events for op in trace.ops if op.phase != "optimizer"), default=0)
+    while update < len(events) and events[update][1] <= 0:
+        update += 1
+    latecomers = [(update, state), *((position, [block]) for position, block in workspaces)]
+    for position, blocks in sorted(latecomers, key=lambda latecomer: latecomer[0])[::-1]:
+        events[position:position] = _allocations(blocks)
+    model = [block for block in residents if block.kind in ("parameters", "buffers")]
+    inputs = [block for block in residents if block.kind not in ("parameters", "buffers", "optimizer")]
+    return _allocations([*model, *inputs]) + events
+
+
+def _allocations(blocks: Iterable[Block]) -> Events:
+    return [(block, block.nbytes) for block in blocks]
+
+
+def _replay(first_step: Events, step: Events, limit: int) -> tuple[int, bool]:
+    """The most that the allocator reserves until it stops growing, and whether it ran short on the way."""
+    allocator = new_allocator(limit)
+    pieces: dict[Block, Piece] = {}
+    transient = [block for block, change in step if change > 0]
+    before = -1
+    for events in (first_step, *[step] * (_MOST_STEPS - 1)):
+        for block, change in events:
+            if change > 0:
+                pieces[block] = allocator.allocate(change)
+            elif change < 0 and block in pieces:
+                allocator.free(pieces.pop(block))
+        for block in transient:  # gradients, mostly
+            if block in pieces:
+                allocator.free(pieces.pop(block))
+        if allocator.most_reserved == before:
+            break
+        before = allocator.most_reserved
+    return allocator.most_reserved, allocator.was_pressed
