@@ -80,6 +80,7 @@ MATRIX_CASES = {
     "mm": lambda x: x @ like(x, 50, 30).requires_grad_(),
     "addmm": lambda x: F.linear(x, like(x, 30, 50), like(x, 30)),
     "bmm": lambda x: x.unflatten(0, (2, 20)) @ like(x, 2, 50, 30),
+    "_trilinear": lambda x: F.bilinear(x.contiguous(), like(x), like(x, 3, 50, 50).requires_grad_()),
     "mv": lambda x: x @ like(x, 50),
     "embedding embedding_dense_backward": lambda x: F.embedding(index(40, 1, 30).expand(4, 30), x),
     "nll_loss_forward": lambda x: F.nll_loss(x, index(50, 40)),
@@ -183,8 +184,8 @@ def test_grouped_products(dtype):
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("include_last_offset", [False, True])
 def test_embedding_bags(mode, include_last_offset):
-    bag = nn.EmbeddingBag(100, 256, mode=mode, include_last_offset=include_last_offset)
-    indices, offsets = index(100, 60), torch.arange(0, 61, 3)
+    bag = nn.EmbeddingBag(100, 16, mode=mode, include_last_offset=include_last_offset)
+    indices, offsets = index(100, 600), torch.arange(0, 601, 30)
     assert_predicted(lambda: bag(indices, offsets), "_embedding_bag", share=0.02)
 
 

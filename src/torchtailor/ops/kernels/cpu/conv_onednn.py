@@ -58,6 +58,7 @@ def _compute_weight(conv: Convolution, ledger: Ledger) -> None:
     kernel = weight_kernel(conv)
     weight = conv.weight_bytes()
     laid_out = kernel.weight or weight
+    ledger.hold(conv.biased * conv.out_channels * conv.dtype.itemsize)
     ledger.borrow(kernel.input, kernel.output, kernel.scratch, laid_out)
     ledger.borrow(laid_out, weight, weight * conv.is_channels_last)
     ledger.hold(weight)

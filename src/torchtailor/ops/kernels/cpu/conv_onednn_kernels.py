@@ -16,6 +16,7 @@ from torchtailor.ops.kernels.cpu.sizes import FLOAT, round_up
 
 _NARROW_VECTOR = 8
 _PAGE = 4096
+_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,8 @@ def _blocked(conv: Convolution, plain_input: bool = False, scratch: int = 0) -> 
     taken = conv.group_in if plain_input else round_up(conv.group_in, vector)
     made = round_up(conv.group_out, vector) * conv.groups
     weight = conv.weight_bytes(taken * made)
+    if conv.biased and made != conv.out_channels:
+        scratch += made * conv.dtype.itemsize + _ALIGNMENT
     if conv.is_channels_last:
         return Kernel(weight=weight, scratch=scratch)
     image = 0 if plain_input else conv.input_bytes(taken * conv.groups)

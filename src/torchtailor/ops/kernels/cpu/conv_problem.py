@@ -128,7 +128,7 @@ def describe(call: Call) -> Convolution:
         padding=padding,
         dilation=dilation,
         transposed=transposed,
-        biased=call.get("bias") is not None,
+        biased=call.get("bias") is not None or call.get("output_mask", [False])[-1],
     )
     onednn = _uses_onednn(conv, extra)
     return replace(conv, onednn=onednn, layout=_layout(image, weight, onednn))

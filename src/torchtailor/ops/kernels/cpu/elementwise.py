@@ -21,11 +21,21 @@ from torchtailor.ops.kernels.cpu.sizes import (
 from torchtailor.ops.registry import WORKSPACE, Formula
 
 _TRANSPOSE_TILE = 60 * 60
+_WRAPPED = {int: torch.int64, float: torch.float64}
 
 
 @WORKSPACE["cpu"].default
 def _pointwise(op: Op) -> Formula | None:
-    return _promotion if torch.Tag.pointwise in op.tags else None
+    return (lambda call: _promotion(call) + _wrapped_number(call)) if torch.Tag.pointwise in op.tags else None
+
+
+def _wrapped_number(call: Call) -> int:
+    """The 1 of `x + 1` becomes a 64-bit tensor, which is cast like any operand."""
+    data, number = call[0], call.get("other")
+    if not isinstance(data, Tensor) or type(number) not in _WRAPPED:
+        return 0
+    wrapped, common = _WRAPPED[type(number)], torch.result_type(data, number)
+    return wrapped.itemsize + (0 if common == wrapped else common.itemsize)
 
 
 def _promotion(call: Call) -> int:

@@ -57,6 +57,13 @@ def _embedding_bag(call: Call) -> tuple[Tensor, ...]:
     return new((bags, weight.shape[1]), weight.dtype), bag_of_index, bag_sizes, winners
 
 
+@workspace(*aten("_embedding_bag _embedding_bag_forward_only"))
+def _embedding_bag_scratch(call: Call) -> int:
+    """Each index's bag is a running sum, computed in a copy before the last two results exist."""
+    _, bag_of_index, bag_sizes, winners = call.result
+    return copied(call["indices"]) + max(0, nbytes(bag_of_index) - nbytes(bag_sizes) - nbytes(winners))
+
+
 @workspace("aten._embedding_bag_backward")
 def _embedding_bag_backward(call: Call) -> int:
     if call["mode"] == _MAX or call["sparse"]:

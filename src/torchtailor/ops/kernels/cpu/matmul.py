@@ -1,5 +1,7 @@
 """Matrix products. BLAS packs operands outside the allocator, so only copies of odd strides show."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
@@ -41,6 +43,20 @@ def _batched_product(call: Call) -> int:
 @workspace(*aten("mv addmv addmv_"))
 def _matrix_vector(call: Call) -> int:
     return _matrix_copy(call.get("mat", call[0]))
+
+
+@workspace("aten._trilinear")
+def _trilinear(call: Call) -> int:
+    """For each index of one dimension, it contracts the first two operands, then that and the third."""
+    sizes: dict[int, int] = {}
+    for operand, missing in (("i1", "expand1"), ("i2", "expand2"), ("i3", "expand3")):
+        dims = [dim for dim in range(call[operand].dim() + len(call[missing])) if dim not in call[missing]]
+        sizes.update(zip(dims, call[operand].shape, strict=True))
+    sizes.pop(call["unroll_dim"])
+    summed = set(call["sumdim"])
+    absent = (set(call["expand1"]) & set(call["expand2"])) | (summed & set(call["expand3"]))
+    slices = (prod(size for dim, size in sizes.items() if dim not in gone) for gone in (absent, summed))
+    return int(sum(slices) * call.result.element_size())
 
 
 @outputs("aten._grouped_mm.default")
