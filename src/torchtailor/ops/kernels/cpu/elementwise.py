@@ -15,12 +15,12 @@ from torchtailor.ops.kernels.cpu.sizes import (
     is_16_bit,
     nbytes,
     summing,
+    transposing,
     widened,
     workspace,
 )
 from torchtailor.ops.registry import WORKSPACE, Formula
 
-_TRANSPOSE_TILE = 60 * 60
 _WRAPPED = {int: torch.int64, float: torch.float64}
 
 
@@ -89,16 +89,7 @@ def _dropout_backward(call: Call) -> int:
 
 @workspace(*aten("clone.default _to_copy.default copy_.default"))
 def _transposing_copy(call: Call) -> int:
-    source, target = call.get("src", call["self"]), call.result
-    transposes = (
-        isinstance(source, Tensor)
-        and source.dim() == 2
-        and source.stride() == (1, source.shape[0])
-        and (source.shape, source.dtype) == (target.shape, target.dtype)
-        and target.is_contiguous()
-        and not source.is_contiguous()
-    )
-    return _TRANSPOSE_TILE * target.element_size() if transposes and target.numel() >= _TRANSPOSE_TILE else 0
+    return transposing(call.get("src", call["self"]), call.result)
 
 
 @workspace(*aten("prod cumsum cumprod nansum any all"))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtailor.ops.call import Call
-from torchtailor.ops.kernels.cpu.sizes import aten, new, outputs, require, round_up, workspace
+from torchtailor.ops.kernels.cpu.sizes import aten, new, outputs, require, round_up, transposing, workspace
 
 _GROUPED_ALIGNMENT = 16
 # Below this many multiply-adds a matrix, a batched product is a plain loop over the strides.
@@ -28,8 +28,10 @@ def _matrix_copy(matrix: Tensor) -> int:
 
 @workspace(*aten("mm addmm addmm_ _addmm_activation addbmm addbmm_"))
 def _product(call: Call) -> int:
-    first = 0 if call.get("mat1") is None and call.get("batch1") is None else 1
-    return _matrix_copy(call[first]) + _matrix_copy(call[first + 1])
+    if call.get("mat1") is None and call.get("batch1") is None:
+        return _matrix_copy(call[0]) + _matrix_copy(call[1])
+    # The term to add is first copied into the result.
+    return max(transposing(call[0], call.result), _matrix_copy(call[1]) + _matrix_copy(call[2]))
 
 
 @workspace(*aten("bmm baddbmm baddbmm_"))

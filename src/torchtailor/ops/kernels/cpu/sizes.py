@@ -17,6 +17,7 @@ workspace = WORKSPACE["cpu"].register
 CONTIGUOUS = torch.contiguous_format
 FLOAT = 4
 INDEX = 8
+_TILE = 60 * 60
 
 
 def aten(names: str) -> list[str]:
@@ -40,6 +41,19 @@ def copied(tensor: Tensor | None, layout: torch.memory_format = CONTIGUOUS) -> i
 def cast(value: object, dtype: torch.dtype) -> int:
     """What `value.to(dtype)` allocates. Python numbers count as nothing."""
     return value.numel() * dtype.itemsize if isinstance(value, Tensor) and value.dtype != dtype else 0
+
+
+def transposing(source: object, target: Tensor) -> int:
+    """A transposed matrix is copied into a contiguous one through a square tile."""
+    transposes = (
+        isinstance(source, Tensor)
+        and source.dim() == 2
+        and not source.is_contiguous()
+        and source.stride() == (1, source.shape[0])
+        and (source.shape, source.dtype) == (target.shape, target.dtype)
+        and target.is_contiguous()
+    )
+    return _TILE * target.element_size() if transposes and target.numel() >= _TILE else 0
 
 
 def layout_of(tensor: Tensor) -> torch.memory_format:
