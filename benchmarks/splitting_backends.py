@@ -44,7 +44,7 @@ def compare(build):
     rounds = [(seconds(model, inputs), seconds(split, inputs)) for _ in range(5)]
     plain, offloaded = map(min, zip(*rounds, strict=True))
     print(
-        f"{build.__name__}: {len(plan.parts)} parts, on the CPU {sorted({op.op for op in plan.left_behind})}, "
+        f"{build.__name__}: {len(plan.parts)} parts, left {sorted({op.op for op in plan.left_behind})}, "
         f"error {error:.1e} of the largest output, {offloaded * 1e3:.0f} ms against {plain * 1e3:.0f} ms "
         f"({offloaded / plain:.2f}x)",
         flush=True,

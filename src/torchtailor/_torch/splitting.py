@@ -51,6 +51,11 @@ def lazy_graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
     return _LazyGraphModule(root, graph)
 
 
+def generate_code(module: nn.Module) -> None:
+    """Until then, a lazy `GraphModule` hides its signature."""
+    _LazyGraphModule.force_recompile(module)
+
+
 def share_tables(owner: nn.Module, borrower: nn.Module) -> None:
     vars(borrower).update(_modules=owner._modules, _parameters=owner._parameters, _buffers=owner._buffers)
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -55,6 +55,11 @@ class _WrappedForward:
     def __signature__(self) -> inspect.Signature:
         """`generate` and trainers read it to choose what to pass."""
         return inspect.signature(self.__wrapped__)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return type(self.module).forward.__code__
 
     @property
     def __name__(self) -> str:

@@ -103,6 +103,13 @@ def odd_ops(x):
     return torch.digamma(x.abs() + 1).exp()
 
 
+def test_onnx_runtime_with_a_written_input(onnx_runtime):
+    model, x = Function(odd_ops), torch.randn(3, 4)
+    plan = tt.split(model, x, supports=lambda node: "digamma" not in node.name, backend="onnxruntime")
+    assert plan.parts[0].written == ("input_0",) and plan.verify(model, x).output_error < 1e-5
+
+
+@slow
 def test_onnx_runtime_finds_what_it_takes(onnx_runtime):
     model, x = Function(odd_ops), torch.randn(3, 4)
     plan = tt.split(model, x, backend="onnxruntime")

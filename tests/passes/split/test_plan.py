@@ -110,9 +110,8 @@ def test_inputs_that_a_file_cannot_hold_are_asked_for(tmp_path):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda split: pickle.loads(pickle.dumps(split))])
 def test_copies_work(planned, duplicate, backend):
     model, args, plan = planned
-    torch.testing.assert_close(
-        duplicate(plan.apply(model, backend=backend))(*args, scale=2.0), model(*args, scale=2.0)
-    )
+    copied = duplicate(plan.apply(model, backend=backend))
+    torch.testing.assert_close(copied(*args, scale=2.0), model(*args, scale=2.0))
 
 
 class Counting(nn.Module):
@@ -159,6 +158,30 @@ def test_dynamic_shapes_and_their_guards():
     assert len(plan.parts) == 3 and torch.equal(split(x), model(x))
     with pytest.raises((AssertionError, RuntimeError), match="4"):
         split(torch.randn(7, 6))
+
+
+def doubled_by_numpy(x):
+    return torch.from_numpy(x.numpy(force=True) * 2)
+
+
+fx.wrap(doubled_by_numpy)
+
+
+def test_an_op_that_needs_values_is_run_for_real():
+    model = fx.symbolic_trace(nn.Sequential(nn.Linear(64, 64), Function(lambda x: doubled_by_numpy(x).sin())))
+    x = torch.randn(4096, 64)
+    plan = tt.split(model, x, exclude=[doubled_by_numpy])
+    assert [part.bytes_out for part in plan.parts] == [x.nbytes] * 3 and "one real run" in str(plan)
+    torch.testing.assert_close(plan.apply(model)(x), model(x))
+
+
+def test_a_part_can_be_replaced_or_split_again(planned):
+    model, args, plan = planned
+    split = plan.apply(model)
+    split._run_on_acc_0 = tt.split(part := split._run_on_acc_0, args[0], exclude=["linear"]).apply(part)
+    torch.testing.assert_close(split(*args, scale=2.0), model(*args, scale=2.0))
+    split._run_on_cpu_1 = Function(lambda x: (x * 0,))
+    assert not split(*args, scale=2.0)["pair"].right.any()
 
 
 def test_report_and_drawing(tmp_path):

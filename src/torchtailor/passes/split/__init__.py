@@ -89,7 +89,9 @@ def split(
     )
     plan = SplitPlan(
         model=fingerprint(module),
-        before=estimate(module, *call, device=source.home) if source.exported else profile,
+        before=estimate(module, *call, device=source.home)
+        if source.exported and not source.outcomes
+        else profile,
         after=split_profile(source, parts),
         parts=parts,
         left_behind=_left_behind(placement, names),

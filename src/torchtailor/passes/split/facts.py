@@ -1,25 +1,31 @@
 """What each node yields and costs, from one run of the graph on ghosts."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from torchtailor._torch.dispatch import current_handler
 from torchtailor.errors import TraceError
 from torchtailor.graph.state import model_tensors
 from torchtailor.hardware.devices import DeviceLike
-from torchtailor.passes.real_run import Call
+from torchtailor.passes.real_run import Call, copy_call, restored
 from torchtailor.passes.split.example import without_values
-from torchtailor.passes.split.interpreter import attribute, run_node, run_nodes
+from torchtailor.passes.split.interpreter import Fetch, attribute, run_node, run_nodes
 from torchtailor.passes.split.source import Source, placeholder_values
 from torchtailor.passes.twin import twin, wrap_forward
 from torchtailor.profiling.estimate import estimate
 from torchtailor.report.profile import Profile
+
+_FROM_A_REAL_RUN = (
+    "Ops that need values have the shapes of one real run, and their arithmetic is not counted."
+)
 
 
 class Layout(NamedTuple):
@@ -62,8 +68,18 @@ def observe(source: Source, device: DeviceLike = None) -> tuple[Facts, Profile]:
     """The facts of every node but the output, and the graph's profile."""
     facts: Facts = {}
     observed = twin(source.graph_module)
-    wrap_forward(observed, functools.partial(_run_graph, facts))
-    return facts, profile_of(observed, source.graph_call(), device)
+    wrap_forward(observed, lambda root, _, *call: _note_facts(root, call, source.outcomes, facts))
+    try:
+        profile = profile_of(observed, source.graph_call(), device)
+    except TraceError as refusal:
+        try:
+            _note_real_outcomes(source)
+        except Exception:
+            raise refusal from refusal.__cause__
+        profile = profile_of(observed, source.graph_call(), device)
+    if source.outcomes:
+        profile = dataclasses.replace(profile, assumptions=(*profile.assumptions, _FROM_A_REAL_RUN))
+    return facts, profile
 
 
 def profile_of(model: nn.Module, call: Call, device: DeviceLike) -> Profile:
@@ -74,14 +90,31 @@ def profile_of(model: nn.Module, call: Call, device: DeviceLike) -> Profile:
     return estimate(model, *call, device=device)
 
 
-def _run_graph(facts: Facts, root: Any, _: Any, args: Any, kwargs: Any) -> list[Any]:
-    recorder: Any = current_handler()
-    graph, ops, events = root.graph, recorder.ops, recorder.ledger.events
-    fetch = functools.partial(attribute, root)
+def run_on_ghosts(node: Node, values: dict[Node, Any], fetch: Fetch, outcomes: dict[Node, Any]) -> Any:
+    try:
+        return run_node(node, values, fetch)
+    except Exception:
+        if node not in outcomes:
+            raise
+        return _blank(outcomes[node])
 
-    def run(node: Node, values: dict[Node, Any]) -> Any:
+
+def _run_graph(root: GraphModule, call: Call, run: Callable[..., Any]) -> list[Any]:
+    """`run` takes a node, the values so far, and a `Fetch`."""
+    graph, arguments = root.graph, placeholder_values(root, *call)
+    values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    fetch = functools.partial(attribute, root)
+    return run_nodes(nodes, values, graph.output_node().all_input_nodes, functools.partial(run, fetch=fetch))
+
+
+def _note_facts(root: Any, call: Any, outcomes: dict[Node, Any], facts: Facts) -> Any:
+    recorder: Any = current_handler()
+    ops, events = recorder.ops, recorder.ledger.events
+
+    def run(node: Node, values: dict[Node, Any], fetch: Fetch) -> Any:
         first_op, first_event = len(ops), len(events)
-        value = run_node(node, values, fetch)
+        value = run_on_ghosts(node, values, fetch, outcomes)
         flops, seconds = 0, 0.0
         for op in ops[first_op:]:
             flops += op.facts.counts.flops
@@ -91,12 +124,29 @@ def _run_graph(facts: Facts, root: Any, _: Any, args: Any, kwargs: Any) -> list[
         facts[node] = Fact(_described(value), flops, seconds, levels[-1], max(levels), weights)
         return value
 
-    values = dict(
-        zip(graph.find_nodes(op="placeholder"), placeholder_values(root, args, kwargs), strict=True)
-    )
-    facts.update((node, Fact(_described(value))) for node, value in values.items())
-    nodes = [n for n in graph.nodes if n.op not in ("placeholder", "output")]
-    return run_nodes(nodes, values, graph.output_node().all_input_nodes, run)
+    inputs = zip(root.graph.find_nodes(op="placeholder"), placeholder_values(root, *call), strict=True)
+    facts.update((node, Fact(_described(value))) for node, value in inputs)
+    return _run_graph(root, call, run)
+
+
+def _note_real_outcomes(source: Source) -> None:
+    """Some nodes need their inputs' values, as a call into NumPy does."""
+
+    def run(node: Node, values: dict[Node, Any], fetch: Fetch) -> Any:
+        value = run_node(node, values, fetch)
+        source.outcomes[node] = _described(value)
+        return value
+
+    with restored(source.graph_module), torch.no_grad():
+        _run_graph(source.graph_module, copy_call(*source.graph_call()), run)
+
+
+def _blank(value: Any) -> Any:
+    if type(value) is Layout:
+        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype)
+    if isinstance(value, dict):
+        return {key: _blank(item) for key, item in value.items()}
+    return [_blank(item) for item in value] if isinstance(value, list) else value
 
 
 def _described(value: Any) -> Any:

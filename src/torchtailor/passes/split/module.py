@@ -5,12 +5,14 @@ import inspect
 import itertools
 import operator
 from collections.abc import Mapping
+from types import CodeType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
+from torchtailor._torch.dispatch import untapped
 from torchtailor._torch.export import storage_key
 from torchtailor._torch.splitting import call_with_hooks, input_guards, share_tables
 from torchtailor.errors import PlanError
@@ -44,8 +46,9 @@ class SplitModule(nn.Module):
                 setattr(self, name, value)
         self.training = source.model.training
         # Outside the tables, so that the parts are the only children.
-        # It borrows them on each call; given them here, it would generate their code again.
+        # Given the parts themselves here, it would generate their code.
         vars(self)["_wiring"] = GraphModule(dict.fromkeys(parts, nn.Identity()) | held, graph)
+        share_tables(self, self._wiring)
         self._caller = (_ExportedCaller if source.exported else _GraphCaller)(source, plan, compiled)
         self._gradients = plan.gradients and not compiled
         self._inputs_must_be_apart = compiled and plan.writes_inputs
@@ -59,7 +62,7 @@ class SplitModule(nn.Module):
     def _run_parts(self, *args: Any, **kwargs: Any) -> Any:
         if self._inputs_must_be_apart:
             _require_apart(tensors_inside((args, kwargs)))
-        share_tables(self, self._wiring)
+        share_tables(self, self._wiring)  # Again, since a copy of a GraphModule makes its own.
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._gradients):
             return self._wiring.forward(*args, **kwargs)
 
@@ -73,6 +76,11 @@ class _Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._split._caller.model.forward)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return type(self).__call__.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._split._caller(self._split, args, kwargs)
@@ -114,7 +122,7 @@ class _ExportedCaller:
         self.model, self._example = source.model, without_values(source.call)
         self._digest, self._gradients, self._ignores_mode = plan.graph, plan.gradients, False
         self._writes_inputs = plan.writes_inputs
-        self._is_stateful = bool(exported._overwritten)
+        self._is_stateful = bool(exported.assigned)
         placeholders = set(source.graph_module.graph.find_nodes(op="placeholder"))
         everything = (*exported.constants, *exported.state, *exported.inputs)
         self._positions = [number for number, node in enumerate(everything) if node in placeholders]
@@ -141,9 +149,9 @@ class _ExportedCaller:
     def _mode_is_irrelevant(self) -> bool:
         if not self._ignores_mode:
             other = twin(self.model).train(not self.model.training)
-            self._ignores_mode = (
-                capture(other, self._example, gradients=self._gradients).digest() == self._digest
-            )
+            with untapped():  # The caller may be `estimate`.
+                digest = capture(other, self._example, gradients=self._gradients).digest()
+            self._ignores_mode = digest == self._digest
         return self._ignores_mode
 
     def _like_example(self, args: Any, kwargs: Any) -> Call:

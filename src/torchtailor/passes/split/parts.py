@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
+from torchtailor._torch.schema import Op
 from torchtailor.graph.behaviour import module_behaviour
 from torchtailor.graph.origin import module_path
 from torchtailor.passes.split.facts import Fact, Facts
@@ -36,6 +38,8 @@ class Describer:
         return tuple(self._part(number, stage) for number, stage in enumerate(stages))
 
     def is_stateful(self, node: fx.Node) -> bool:
+        if isinstance(node.target, Op) and node.target.namespace != "aten":
+            return torch.Tag.nondeterministic_seeded in node.target.tags  # A back end calls it as it is.
         if node.op != "call_module":
             return self.placement.effects.is_random(node)
         module = self.names.modules[str(node.target)]

@@ -1,6 +1,8 @@
 """A split as users hold it."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -63,7 +65,8 @@ class SplitPlan(SplitRecord, Plan):
         source = self._source(module, call)
         fitted = self._assemble(source, self._backend(backend))
         try:
-            return verify(module, fitted, *call, Trial(train=None, tolerance=tolerance))
+            with _without_encoder_fast_path():
+                return verify(module, fitted, *call, Trial(train=None, tolerance=tolerance))
         except PlanError:
             _raise_first_drift(module, self._assemble(source, None), fitted, call, tolerance)
             raise
@@ -123,6 +126,17 @@ class SplitPlan(SplitRecord, Plan):
             return SplitModule(source, self, children, compiled=compiler is not None)
         except KeyError as error:
             raise PlanError(f"The plan is damaged: its parts do not provide the node {error}.") from None
+
+
+@contextlib.contextmanager
+def _without_encoder_fast_path() -> Iterator[None]:
+    """Graphs never hold it, and it gives other values at padded positions than the layers' own ops do."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _raise_first_drift(

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from torchtailor.passes.split.facts import profile_of
-from torchtailor.passes.split.interpreter import attribute, run_node, run_nodes
+from torchtailor.passes.split.facts import profile_of, run_on_ghosts
+from torchtailor.passes.split.interpreter import attribute, run_nodes
 from torchtailor.passes.split.source import Source, placeholder_values
 from torchtailor.passes.split.stitching import outer_nodes
 from torchtailor.records.split import Part
@@ -17,9 +17,8 @@ from torchtailor.report.profile import Profile
 
 def split_profile(source: Source, parts: Sequence[Part]) -> Profile:
     """With every part where the model is; `modules` has a row for each."""
-    root = source.graph_module
-    inputs = placeholder_values(root, *source.graph_call())
-    return profile_of(SplitModule(root, parts), (tuple(inputs), {}), source.home)
+    inputs = placeholder_values(source.graph_module, *source.graph_call())
+    return profile_of(SplitModule(source, parts), (tuple(inputs), {}), source.home)
 
 
 class _Holder(nn.Module):
@@ -36,28 +35,30 @@ class _Holder(nn.Module):
 
 
 class InterpretedPart(_Holder):
-    def __init__(self, root: GraphModule, part: Part, named: dict[str, Node]) -> None:
+    def __init__(self, source: Source, part: Part, named: dict[str, Node]) -> None:
         nodes = [named[name] for name in part.nodes]
-        super().__init__(root, nodes)
+        super().__init__(source.graph_module, nodes)
         inputs, outputs = ([named[tensor.node] for tensor in side] for side in (part.inputs, part.outputs))
         # In a closure, since a trace looks through a module's lists for tensors.
-        self.layout = lambda: (inputs, nodes, outputs)
+        self.layout = lambda: (inputs, nodes, outputs, source.outcomes)
 
     def forward(self, *arguments: Any) -> list[Any]:
-        inputs, nodes, outputs = self.layout()
+        inputs, nodes, outputs, outcomes = self.layout()
         values = dict(zip(inputs, arguments, strict=True))
-        return run_nodes(nodes, values, outputs, functools.partial(run_node, fetch=self.fetch))
+        run = functools.partial(run_on_ghosts, fetch=self.fetch, outcomes=outcomes)
+        return run_nodes(nodes, values, outputs, run)
 
 
 class SplitModule(_Holder):
     """Named after what it stands for, which a profile shows."""
 
-    def __init__(self, root: GraphModule, parts: Sequence[Part]) -> None:
+    def __init__(self, source: Source, parts: Sequence[Part]) -> None:
+        root = source.graph_module
         named = {node.name: node for node in root.graph.nodes}
         outer = [node for node in outer_nodes(root.graph, parts) if node.op == "get_attr"]
         super().__init__(root, outer)
         for part in parts:
-            self.add_module(part.name, InterpretedPart(root, part, named))
+            self.add_module(part.name, InterpretedPart(source, part, named))
         last_readers = {tensor.node: part.name for part in parts for tensor in part.inputs}
         returned = {node.name for node in root.graph.output_node().all_input_nodes}
         placeholders = [node.name for node in root.graph.find_nodes(op="placeholder")]

@@ -4,15 +4,15 @@ import contextlib
 import hashlib
 import inspect
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from torchtailor._torch.splitting import drop_export_checks
+from torchtailor._torch.splitting import drop_export_checks, generate_code
 from torchtailor.graph.export import Exported, export
 from torchtailor.graph.structure import flatten
 from torchtailor.passes.real_run import Call
@@ -31,12 +31,14 @@ class Source:
     graph_module: GraphModule
     exported: Exported | None
     """`None` where the model is the graph."""
+    outcomes: dict[Node, Any] = field(default_factory=dict)
+    """What the nodes gave in a real run, without the values. Empty unless one was needed."""
 
     def graph_call(self) -> Call:
         """The arguments of `graph_module`."""
         if self.exported is None:
             return self.call
-        state = [slot for slot in self.exported.state.values() if slot in self.exported._overwritten]
+        state = [slot for slot in self.exported.state.values() if slot in self.exported.assigned]
         return (*(slot.table(self.model)[slot.attribute] for slot in state), *flatten(self.call).tensors), {}
 
     @property
@@ -69,6 +71,7 @@ def call_for(model: Any, args: Any, kwargs: Any) -> Call:
 
 def capture(model: nn.Module, call: Call, *, gradients: bool) -> Source:
     """The model in its present mode. With `gradients`, the graph keeps the model's `no_grad` regions."""
+    generate_code(model)
     model = twin(model)
     if isinstance(model, GraphModule):
         drop_export_checks(model)
@@ -98,7 +101,7 @@ def _attach_weights(exported: Exported, model: nn.Module) -> None:
     graph_module = exported.graph_module
     weights = dict(exported.constants)
     for node, slot in exported.state.items():
-        if slot not in exported._overwritten:
+        if slot not in exported.assigned:
             weights[node] = slot.table(model)[slot.attribute]
     last = graph_module.graph.find_nodes(op="placeholder")[-1] if weights else None
     for node, tensor in weights.items():
