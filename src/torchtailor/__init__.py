@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchtailor.errors import BudgetError, PlanError, TailorError
+    from torchtailor.graph.costs.annotate import annotate, node_table
+    from torchtailor.graph.costs.op_cost import op_cost
+    from torchtailor.graph.costs.sizes import activation_size, parameter_size
     from torchtailor.hardware.devices import Device
     from torchtailor.loading import load
     from torchtailor.ops.custom import register_op
@@ -15,18 +18,25 @@ if TYPE_CHECKING:
     from torchtailor.passes.split import split
     from torchtailor.profiling.estimate import estimate
     from torchtailor.profiling.max_size import max_size
+    from torchtailor.records.node import NodeCost
     from torchtailor.report.profile import Profile
 
 __all__ = [
     "BudgetError",
     "Device",
+    "NodeCost",
     "Plan",
     "PlanError",
     "Profile",
     "TailorError",
+    "activation_size",
+    "annotate",
     "estimate",
     "load",
     "max_size",
+    "node_table",
+    "op_cost",
+    "parameter_size",
     "register_op",
     "split",
 ]
@@ -35,13 +45,19 @@ __all__ = [
 _HOMES = {
     "BudgetError": "errors",
     "Device": "hardware.devices",
+    "NodeCost": "records.node",
     "Plan": "passes.plan",
     "PlanError": "errors",
     "Profile": "report.profile",
     "TailorError": "errors",
+    "activation_size": "graph.costs.sizes",
+    "annotate": "graph.costs.annotate",
     "estimate": "profiling.estimate",
     "load": "loading",
     "max_size": "profiling.max_size",
+    "node_table": "graph.costs.annotate",
+    "op_cost": "graph.costs.op_cost",
+    "parameter_size": "graph.costs.sizes",
     "register_op": "ops.custom",
     "split": "passes.split",
 }

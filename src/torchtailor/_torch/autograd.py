@@ -18,7 +18,7 @@ def node_number(node: Any) -> int:
 
 def accumulated_leaf(node: Any) -> torch.Tensor | None:
     """The tensor whose `.grad` this node fills, if it is that kind of node."""
-    return node.variable if isinstance(node, _C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+    return node.variable if isinstance(node, _C._functions.AccumulateGrad) else None
 
 
 def feeds_one_input_twice(node: Any) -> bool:

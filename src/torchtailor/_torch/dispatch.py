@@ -22,7 +22,7 @@ from torchtailor._torch.schema import Op, is_composite
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 _SPARE_NAME = "Fake"
-_SPARE_KEY = _C._dispatch_key_parse(_SPARE_NAME)  # type: ignore[attr-defined]
+_SPARE_KEY = _C._dispatch_key_parse(_SPARE_NAME)
 _SPARE = _C.DispatchKeySet(_SPARE_KEY)
 _AUTOGRAD = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
 for _name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
@@ -144,7 +144,7 @@ def tap(handler: Handler) -> Iterator[None]:
         if tap_is_invisible():
             stack.enter_context(_shared_fallback)
             stack.enter_context(_C._IncludeDispatchKeyGuard(_SPARE_KEY))
-            stack.enter_context(_C._SetExcludeDispatchKeyGuard(_SPARE_KEY, False))  # type: ignore[attr-defined]
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(_SPARE_KEY, False))
         else:
             stack.enter_context(_TapMode())
         yield

@@ -21,7 +21,7 @@ NO_DATA_MESSAGES = (
 
 def storage_key(storage: UntypedStorage) -> int:
     """Unique among the storages that are alive."""
-    return storage._cdata
+    return storage._cdata  # type: ignore[no-any-return]
 
 
 def tensor_on(
@@ -39,6 +39,10 @@ def dataless_storage(nbytes: int) -> UntypedStorage:
     storage: UntypedStorage = _C._construct_storage_from_data_pointer(0, _CPU, nbytes)  # type: ignore[assignment]
     _forbid_reading(storage)
     return storage
+
+
+def zeroed_storage(nbytes: int) -> UntypedStorage:
+    return torch.zeros(nbytes, dtype=torch.uint8, device=_CPU).untyped_storage()
 
 
 def _forbid_reading(storage: UntypedStorage) -> None:

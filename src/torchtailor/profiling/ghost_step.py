@@ -34,11 +34,11 @@ _OPTIMIZER_SCALAR = Guess(
 
 def trace_step(step: Step) -> Trace:
     with isolated():
-        trace = _trace_with_draw(step, HIGHEST_DRAW)
+        trace = trace_once(step)
         if KEPT_LAYERS.statement in trace.assumptions:
             # Some models skip a layer on a low draw and others on a high one. Keep the run that does more.
             with contextlib.suppress(TraceError, InputError):
-                trace = max(trace, _trace_with_draw(step, LOWEST_DRAW), key=_work)
+                trace = max(trace, trace_once(step, LOWEST_DRAW), key=_work)
         place_on_gpu(trace)
     return trace
 
@@ -47,7 +47,8 @@ def _work(trace: Trace) -> int:
     return sum(op.facts.counts.flops for op in trace.ops)
 
 
-def _trace_with_draw(step: Step, draw: float) -> Trace:
+def trace_once(step: Step, draw: float = HIGHEST_DRAW) -> Trace:
+    """Call it inside `isolated()`. Sizes are the tensors' own, not yet those of a GPU's allocator."""
     ledger = Ledger()
     ghosts = Ghosts(ledger, draw=draw)
     stand_ins = StandIns(ghosts.adoptions)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,10 +101,14 @@ def describe_input(name: str, tensor: Tensor) -> str:
     return f"{name}={shape}:{dtype_name(tensor.dtype)}"
 
 
+def own_loss(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, Tensor) else None
+
+
 def default_loss(output: Any) -> Tensor:
     """The output's `loss` if it has one, else the sum of its floating-point tensors."""
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(loss, Tensor):
+    if (loss := own_loss(output)) is not None:
         return loss if loss.numel() == 1 else loss.sum()
     sums = [tensor.sum() for tensor in tensors_inside(output) if tensor.is_floating_point()]
     if not sums:
@@ -128,10 +132,6 @@ def make_step(
 ) -> Step:
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(
-            f"kwargs must be a dict, not {type(kwargs).__name__}. Positional inputs go in one tuple."
-        )
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function from the model's output to a scalar, not {loss!r}.")
     if autocast not in (None, torch.float16, torch.bfloat16):
@@ -139,18 +139,26 @@ def make_step(
     micro_batches = _micro_batches(accumulate)
     if not train and (optimizer is not None or micro_batches > 1):
         raise InputError("optimizer and accumulate describe a training step. Add train=True.")
-    positional = _positional(args)
+    positional, named = checked_inputs(args, kwargs)
     return Step(
         model=model,
         args=positional,
-        kwargs=dict(kwargs or {}),
+        kwargs=named,
         train=bool(train),
         loss=default_loss if loss is None else loss,
         optimizer=_optimizer_factory(optimizer),
         accumulate=micro_batches,
         autocast=autocast,
-        device=resolve_device(device, _home(model, (positional, kwargs))),
+        device=resolve_device(device, home_device([model], (positional, named))),
     )
+
+
+def checked_inputs(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}. Positional inputs go in one tuple."
+        )
+    return _positional(args), dict(kwargs or {})
 
 
 def _positional(args: Any) -> tuple[Any, ...]:
@@ -175,7 +183,7 @@ def _optimizer_factory(optimizer: Any) -> OptimizerFactory | None:
     if not isinstance(optimizer, str):
         raise InputError(
             "optimizer must be a name or a function from parameters to an optimizer, "
-            f"not a {type(optimizer).__name__}. For instance: lambda parameters: torch.optim.AdamW(parameters)."
+            f"not a {type(optimizer).__name__}. For instance: lambda parameters: AdamW(parameters)."
         )
     classes = {
         name.lower(): member
@@ -186,10 +194,11 @@ def _optimizer_factory(optimizer: Any) -> OptimizerFactory | None:
     if name not in classes:
         hint = suggestion(name, classes) or f" Choose from {', '.join(sorted(classes))}."
         raise InputError(f"torch.optim has no optimizer {optimizer!r}.{hint}")
-    return classes[name]  # type: ignore[return-value]
+    return classes[name]
 
 
-def _home(model: nn.Module, inputs: Any) -> torch.device:
+def home_device(modules: Iterable[nn.Module], inputs: Any) -> torch.device:
     """Where the step would run: any accelerator that holds a tensor of it, or else the CPU."""
-    tensors = (*model.parameters(), *model.buffers(), *tensors_inside(inputs))
+    state = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
+    tensors = (*state, *tensors_inside(inputs))
     return next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu"))

@@ -67,7 +67,7 @@ class Adoptions:
         if tensor.layout is torch.sparse_coo:
             return sparse_coo(parts[0], parts[1], tensor.shape, coalesced=tensor.is_coalesced())
         return torch.sparse_compressed_tensor(
-            *parts, tensor.shape, layout=tensor.layout, check_invariants=False
+            parts[0], parts[1], parts[2], tensor.shape, layout=tensor.layout, check_invariants=False
         )
 
 
@@ -83,4 +83,4 @@ def _ghost_storage(tensor: Tensor, kind: Kind, name: str) -> UntypedStorage:
     if values.is_small(nbytes, tensor.dtype):
         return values.claim(values.private_copy(storage))
     start, end = Layout.of(tensor).byte_range
-    return values.absent_storage(nbytes, Recipe(lambda _: storage.cpu(), end - start))  # type: ignore[arg-type,return-value]
+    return values.absent_storage(nbytes, Recipe(lambda _: storage.cpu(), end - start))

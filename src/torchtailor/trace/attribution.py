@@ -35,6 +35,17 @@ class Scope:
     callees: dict[int, "Scope"] = field(default_factory=dict)
 
 
+class Part(nn.Module):
+    """Wraps work that is no module, such as a graph's node, so that its ops are attributed to it."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__()
+        self.description = description
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
 class _Frame(NamedTuple):
     scope: Scope
     checkpoint: object | None

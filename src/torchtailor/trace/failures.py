@@ -10,6 +10,7 @@ import torch
 from torchtailor._torch.schema import op_name
 from torchtailor._torch.storage import NO_DATA_MESSAGES
 from torchtailor.errors import TailorError, TraceError
+from torchtailor.trace.attribution import Part
 from torchtailor.trace.reading import UNKNOWN_VALUE
 from torchtailor.trace.recorder import Recorder
 
@@ -30,10 +31,15 @@ def explain(error: Exception, recorder: Recorder, model: torch.nn.Module) -> Tra
     if name is None:
         place = {"forward": "the loss", "backward": "backward", "optimizer": "the optimizer"}[recorder.phase]
     else:
-        kind = type(model.get_submodule(name)).__name__
-        place = f"module '{name}' ({kind})" if name else f"the model ({kind})"
+        place = _place(name, dict(model.named_modules())[name])
         place = f"the backward of {place}" if recorder.phase == "backward" else place
     return TraceError(f"{culprit} failed in {place}: {_cause(error)}.{_users_line(frames)}")
+
+
+def _place(name: str, module: torch.nn.Module) -> str:
+    if isinstance(module, Part):
+        return module.description
+    return f"module '{name}' ({type(module).__name__})" if name else f"the model ({type(module).__name__})"
 
 
 def _cause(error: Exception) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchtailor.ops.call import Call
 from torchtailor.trace.layout import Layout
 from torchtailor.trace.shapes import Outcome
+from torchtailor.trace.traits import traits_of
 from torchtailor.trace.values import Guess, Recipe, guessed
 
 BALANCED_ROUTING = Guess("Expert routing is balanced: every expert gets the same number of tokens.", True)
@@ -35,7 +36,7 @@ _CHOICES = {"aten.topk.default": 1, "aten.max.dim": 1, "aten.argmax.default": 0}
 
 def guess_outputs(call: Call, outcome: Outcome, draw: float) -> dict[int, Recipe]:
     """Recipes, by index, for those outputs of a call on unknown values that can be assumed."""
-    name = str(call.op)
+    name = traits_of(call.op).overload
     if name in _CHOICES and _chooses_per_token(call):
         index = _CHOICES[name]
         output, options = outcome.outputs[index], call[0].shape[-1]

@@ -13,7 +13,7 @@ from torchtailor.ops.call import Call, tensors_in
 from torchtailor.trace import values
 from torchtailor.trace.layout import map_leaves
 from torchtailor.trace.reading import Reader
-from torchtailor.trace.shapes import map_inputs
+from torchtailor.trace.shapes import map_inputs, on_meta
 from torchtailor.trace.traits import traits_of
 
 _SPARSE_PRODUCTS = {"aten.mm", "aten.addmm", "aten._sparse_addmm", "aten.mv", "aten.bmm", "aten._to_dense"}
@@ -25,12 +25,13 @@ def is_regular(tensor: Tensor) -> bool:
 
 
 def as_rules_see(call: Call, padded_length: int) -> Call:
-    """The call with a dense `meta` tensor for each nested or sparse one."""
+    """The call on dense `meta` tensors, so that no rule can keep one of the step's alive."""
     lengths: list[tuple[int, ...]] = []
+    regular: dict[int, Tensor] = {}
 
     def densify(tensor: Tensor) -> Tensor:
         if is_regular(tensor):
-            return tensor
+            return regular.setdefault(id(tensor), on_meta(tensor))
         if not tensor.is_nested:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         sizes = nested_sizes(tensor)

@@ -55,7 +55,7 @@ _PLAIN = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory
 
 def signature(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
     """All that a rule may know of these arguments. Their tensors are appended to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is int or kind in _PLAIN:

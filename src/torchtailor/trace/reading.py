@@ -74,7 +74,8 @@ def _is_present(ghost: Tensor) -> bool:
 
 
 def _index(reader: Reader, call: Call) -> Tensor:
-    source, indices = call[0], []
+    source = call[0]
+    indices: list[Tensor | None] = []
     for index in call[1]:
         if _is_mask(index):
             covered = source.shape[len(indices) : len(indices) + index.dim()]

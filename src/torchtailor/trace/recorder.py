@@ -51,6 +51,7 @@ class OpFacts:
     dtype: str
     counts: Counts
     time: OpTime
+    reads_values: bool = False
 
 
 class TracedOp(NamedTuple):
@@ -179,7 +180,7 @@ class Recorder:
         irregular = [tensor for tensor in (*call.inputs, *call.outputs) if not is_regular(tensor)]
         if call.op is aten._nested_tensor_from_mask.default:
             self._padded_length = call[0].shape[1]
-        original, call = call, as_rules_see(call, self._padded_length) if irregular else call
+        original, call = call, as_rules_see(call, self._padded_length)
         is_sparse = any(not (tensor.is_nested or tensor.is_mkldnn) for tensor in irregular)
         counts = count(original if is_sparse else call)  # sparse tensors count by their stored elements
         typed = call.outputs or call.inputs
@@ -190,9 +191,9 @@ class Recorder:
             dtype=str(typed[0].dtype).removeprefix("torch.") if typed else "",
             counts=counts,
             time=op_time(call, counts, self.device),
+            reads_values=traits.reads_values and needs_values(call),
         )
-        is_value_dependent = traits.reads_values and (traits.name != "aten.index" or needs_values(call))
-        if not (irregular or is_value_dependent):
+        if not (irregular or facts.reads_values):
             if len(self._facts) >= _MOST_MEMOISED:
                 self._facts.clear()
             self._facts[key] = facts

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from torchtailor._torch.storage import storage_key
+from torchtailor._torch.storage import storage_key, zeroed_storage
 from torchtailor.errors import TraceError
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.cost import meta_result
@@ -98,7 +98,7 @@ def _probe(call: Call) -> Outcome:
             "it has no kernel for tensors without data, and its inputs are too large to try on zeros. "
             "Give it one with torch.library.register_fake"
         )
-    zeros = iter([layout.on(UntypedStorage(layout.byte_range[1]).fill_(0)) for layout in layouts])  # type: ignore[arg-type]
+    zeros = iter([layout.on(zeroed_storage(layout.byte_range[1])) for layout in layouts])
     real_call = with_device(map_inputs(call, lambda _: next(zeros)), "cpu")
     return _outcome(call, real_call, call.op(*real_call.args, **real_call.kwargs), probed=True)
 

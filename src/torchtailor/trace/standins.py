@@ -66,7 +66,8 @@ class StandIns:
     def _stand_in(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
         if id(tensor) not in self._seen:
             if nn.parameter.is_lazy(tensor):
-                ghost = type(tensor)(requires_grad=tensor.requires_grad, dtype=tensor.dtype, device="cpu")  # type: ignore[call-overload]
+                lazy_kind: Any = type(tensor)
+                ghost = lazy_kind(requires_grad=tensor.requires_grad, dtype=tensor.dtype, device="cpu")
             else:
                 ghost = with_class_of(tensor, self._adoptions.ghost_of(tensor, kind, name))
                 self._made.append(ghost)
@@ -132,7 +133,8 @@ class StandIns:
             self._undo.append(functools.partial(object.__setattr__, holder, "__class__", type(holder)))
         if hasattr(holder, "__dict__"):
             self._open_dict(vars(holder), name)
-        for slot in _slots(type(holder)):
+        kind: type = type(holder)
+        for slot in _slots(kind):
             if hasattr(holder, slot):
                 self._swap(holder, slot, object.__setattr__)
 
@@ -175,9 +177,9 @@ def _restore_dict(holder: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
         return
     base = OrderedDict if isinstance(holder, OrderedDict) else dict
     if not _is_unchanged(holder, [key for key, _ in items]):
-        base.clear(holder)  # type: ignore[arg-type]
+        base.clear(holder)
     for key, value in items:
-        base.__setitem__(holder, key, value)  # type: ignore[index]
+        base.__setitem__(holder, key, value)
 
 
 def _restore_sequence(holder: list[Any] | deque[Any], items: list[Any]) -> None:

@@ -27,6 +27,7 @@ _UNTAGGED_READS = {
 @dataclass(frozen=True, slots=True)
 class Traits:
     name: str
+    overload: str
     is_marker: bool
     """It only talks to torch's profiler."""
     is_view: bool
@@ -53,6 +54,7 @@ def traits_of(op: Op) -> Traits:
     reads_tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     return Traits(
         name=name,
+        overload=str(op),
         is_marker=op.namespace == "profiler",
         is_view=(is_aten and returns_views) or changes_view or name in _UNDECLARED_VIEWS,
         # Nothing says whether another library's op is pure, so its values are as unknown as random ones.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchtailor._torch.storage import dataless_storage, discard_data, supply_data
+from torchtailor._torch.storage import dataless_storage, discard_data, supply_data, zeroed_storage
 from torchtailor.trace.layout import Layout
 
 # In elements. Python mostly branches on integers and booleans, so more of those are kept present.
@@ -109,7 +109,7 @@ def blank(shape: tuple[int, ...] | torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 def private_copy(storage: UntypedStorage) -> UntypedStorage:
-    return UntypedStorage(storage.nbytes()).copy_(storage)  # type: ignore[return-value]
+    return UntypedStorage(storage.nbytes()).copy_(storage)
 
 
 def ghost_of_result(real: Tensor) -> Tensor:
@@ -150,9 +150,9 @@ def guessed(layout: Layout, nbytes: int, guess: Guess, make: Callable[[], Any]) 
     """A recipe that fills `layout` with what `make()` returns, broadcast."""
 
     def compute(_: Evaluated) -> UntypedStorage:
-        storage = UntypedStorage(nbytes).fill_(0)
-        layout.on(storage)[...] = make()  # type: ignore[arg-type]
-        return storage  # type: ignore[return-value]
+        storage = zeroed_storage(nbytes)
+        layout.on(storage)[...] = make()
+        return storage
 
     return Recipe(compute, nbytes, guesses=frozenset({guess}))
 

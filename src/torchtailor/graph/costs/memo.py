@@ -1,0 +1,138 @@
+"""A key that is equal for two calls only if they cost the same."""
+
+import dis
+import enum
+import functools
+import types
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtailor._torch.schema import Op, OpPacket
+from torchtailor._torch.storage import has_values, is_wrapper, storage_key
+
+_BY_VALUE = (type(None), bool, int, float, complex, str, bytes, torch.Size, slice, range)
+_BY_IDENTITY = (
+    *(type, enum.Enum, types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType, type(...)),
+    *(Op, OpPacket, torch.library.CustomOpDef, torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_MOST_OBJECTS = 20_000
+_MOST_HASHED_ELEMENTS = 1 << 20
+
+
+class _CannotTellError(Exception):
+    pass
+
+
+def key_of(value: Any) -> Hashable | None:
+    """By content, so that equal layers share an entry and a changed one does not. `None` if in doubt.
+
+    It holds no tensor and no module. Floating-point values are left out: do not store a cost that read them.
+    """
+    try:
+        return _Freezer().freeze(value)
+    except (_CannotTellError, RecursionError):
+        return None
+
+
+class _Freezer:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._held: list[Any] = []  # so that no id is used twice
+
+    def freeze(self, value: Any) -> Any:
+        if isinstance(value, _BY_VALUE):
+            return value if type(value) is int else (type(value), repr(value))
+        if isinstance(value, _BY_IDENTITY):
+            return value
+        if isinstance(value, Mapping) and not value:
+            return type(value)
+        if id(value) in self._numbers:
+            return "same as", self._numbers[id(value)]
+        if len(self._held) > _MOST_OBJECTS:
+            raise _CannotTellError
+        self._numbers[id(value)] = len(self._numbers)
+        self._held.append(value)
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        return type(value), _identity(value), *map(self.freeze, _contents(value))
+
+    def _tensor(self, tensor: Tensor) -> Hashable:
+        if (
+            tensor.layout is not torch.strided
+            or tensor.is_nested
+            or is_wrapper(tensor)
+            or nn.parameter.is_lazy(tensor)
+        ):
+            raise _CannotTellError
+        storage = self._numbers.setdefault(
+            ("storage", storage_key(tensor.untyped_storage())), len(self._numbers)
+        )
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.requires_grad
+        if tensor.is_floating_point() or tensor.is_complex() or not has_values(tensor):
+            return type(tensor), layout, storage, tensor.device
+        if tensor.numel() > _MOST_HASHED_ELEMENTS or tensor.is_quantized:
+            raise _CannotTellError
+        return type(tensor), layout, storage, tensor.device, hash(tensor.cpu().numpy().tobytes())
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, types.FunctionType):
+        return value.__code__
+    return value.__qualname__ if isinstance(value, types.BuiltinFunctionType) else None
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return list(value)
+    if isinstance(value, types.BuiltinFunctionType):
+        return [value.__module__, value.__self__]
+    if isinstance(value, types.FunctionType):
+        return [value.__defaults__, value.__kwdefaults__, *_captured(value)]
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    # Anything that C implements has state that we cannot see.
+    if (
+        type(value).__new__ is object.__new__
+        and hasattr(value, "__dict__")
+        and not hasattr(value, "__slots__")
+    ):
+        return [vars(value)]
+    raise _CannotTellError
+
+
+def _captured(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not yet assigned
+            yield None
+    if function.__globals__.get("__name__", "").partition(".")[0] != "torch":
+        yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return (*names, *(name for nested in inner for name in _global_names(nested)))
+
+
+def modules_behind(function: Any) -> list[nn.Module]:
+    """The modules that a callable is, is bound to or closes over."""
+    if isinstance(function, nn.Module):
+        return [function]
+    if not isinstance(function, (types.FunctionType, types.MethodType, functools.partial)):
+        return []
+    parts = [item for part in _contents(function) for item in _items(part)]
+    return [part for part in parts if isinstance(part, nn.Module)]
+
+
+def _items(value: Any) -> list[Any]:
+    return _contents(value) if isinstance(value, (Mapping, list, tuple)) else [value]
