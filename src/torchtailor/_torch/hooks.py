@@ -1,0 +1,23 @@
+"""The hooks that run around a module's forward and backward."""
+
+from typing import Any
+
+from torch import nn
+
+
+def _tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return any(_tables(module))
+
+
+def drop_hooks(module: nn.Module) -> None:
+    for table in _tables(module):
+        table.clear()

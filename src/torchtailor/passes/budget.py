@@ -1,0 +1,128 @@
+"""What a budget promises: the real peak, with room for what an estimate cannot know, for a padded batch."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtailor.errors import BudgetError
+from torchtailor.graph.structure import build, flatten
+from torchtailor.passes.call_key import step_key
+from torchtailor.profiling.gpu_memory import largest_budget
+from torchtailor.profiling.step import Step
+from torchtailor.profiling.summary import Trace
+from torchtailor.records.budget import Terms
+from torchtailor.trace.ledger import Block
+from torchtailor.trace.nesting import named_tensors_inside
+from torchtailor.units import format_bytes, parse_budget
+
+# Room for: Python numbers that torch wraps in tensors; small errors in what a step adds; a GPU's blocks
+# that are handed out unsplit; and kernels whose scratch depends on the processor and its threads.
+_SCALARS = 256
+_OF_TRANSIENTS = 0.0025
+_OF_A_GPU_PEAK = 0.01
+_OF_SCRATCH = {"convolution": 0.25, "recurrent": 0.25, "attention": 0.1}
+
+_HOLDERS_SHOWN = 4
+_KINDS = {"optimizer": "optimizer state", "temporary": "temporary tensors"}
+
+
+def limit_of(budget: object, step: Step) -> int | None:
+    """The budget in bytes, or `None` for `"min"`."""
+    parsed = parse_budget(budget)
+    return largest_budget(step.device) if parsed is None else None if parsed == "min" else parsed
+
+
+def needed(trace: Trace) -> int:
+    """The smallest budget that this step can be promised to keep: its estimated peak, and some room."""
+    levels = trace.ledger.levels()
+    with_scratch = (
+        levels[op.events] + op.facts.counts.workspace * _OF_SCRATCH.get(op.facts.counts.family or "", 0)
+        for op in trace.ops
+    )
+    peak = max(max(levels), max(with_scratch, default=0))
+    share = peak * _OF_A_GPU_PEAK if trace.device.backend == "cuda" else (peak - levels[0]) * _OF_TRANSIENTS
+    return int(peak + share) + _SCALARS
+
+
+def padded(step: Step) -> Step:
+    """The step on the batch that costs most. Models skip work when a mask hides nothing or very much."""
+    named = dict(zip(step.argument_names(), step.args, strict=True)) | step.kwargs
+    masks = {id(tensor): _padded_mask(name, tensor) for name, tensor in named_tensors_inside(named)}
+    if all(mask is None for mask in masks.values()):
+        return step
+    flat = flatten((step.args, step.kwargs))
+    tensors = [old if (new := masks.get(id(old))) is None else new for old in flat.tensors]
+    args, kwargs = build(flat.structure, tensors)[0]
+    return dataclasses.replace(step, args=args, kwargs=kwargs)
+
+
+def _padded_mask(name: str, mask: Tensor) -> Tensor | None:
+    """A mask that hides only the batch's last position, if `mask` is a padding mask."""
+    marks_padding = "padding_mask" in name
+    if mask.dim() != 2 or mask.shape[1] < 2 or not mask.numel():
+        return None
+    if not (marks_padding or name.endswith("attention_mask")) or "global" in name:
+        return None
+    hidden: Any = (-torch.inf if mask.is_floating_point() else 1) if marks_padding else 0
+    result = torch.full(mask.shape, 0 if marks_padding else 1, dtype=mask.dtype, device="cpu")
+    result[-1, -1] = hidden
+    return result
+
+
+def terms_of(step: Step, budget: int, *, lowest: bool) -> Terms:
+    """What a plan for this step promises. The estimate's own assumptions are in its profile."""
+    conditions = [f"It runs on {step.device.name}."]
+    if padded(step) is not step:
+        conditions.append("It holds whether or not the batch is padded.")
+    if step.train:
+        conditions.append("Only the loss is held during backward. DDP's buckets are not included.")
+    key = step_key(step)
+    return Terms(budget, lowest, key.family, key.sizes, tuple(conditions))
+
+
+def out_of_reach(budget: int, best: Trace, remedies: Iterable[str] = ()) -> BudgetError:
+    """`best` is the step under the plan that `"min"` gives. Each remedy completes "Try ..."."""
+    minimum = needed(best)
+    holders = ", ".join(f"{format_bytes(size)} of {what}" for what, size in _holders(best))
+    options = ", or ".join([f'a budget of {minimum:,} bytes (or "min")', *remedies])
+    return BudgetError(
+        f"No plan keeps {best.step.model} within {format_bytes(budget)}: the least is "
+        f"{format_bytes(minimum)}. The peak is then {_place(best)} and holds {holders}. Try {options}.",
+        minimum,
+    )
+
+
+def blocks_at_peak(trace: Trace) -> list[Block]:
+    levels = trace.ledger.levels()
+    return trace.ledger.blocks_after(levels.index(max(levels)))
+
+
+def _holders(trace: Trace) -> list[tuple[str, int]]:
+    sizes: Counter[str] = Counter()
+    for block in blocks_at_peak(trace):
+        sizes[_KINDS.get(block.kind, block.kind)] += block.nbytes
+    shown = dict(sizes.most_common(_HOLDERS_SHOWN))
+    made = [block for block in blocks_at_peak(trace) if block.kind == "activations" and block.op is not None]
+    if made and "activations" in shown:
+        largest = max(made, key=lambda block: block.nbytes)
+        maker = _describe_op(trace, largest.op or 0)
+        note = f"activations (the largest, {format_bytes(largest.nbytes)}, from {maker})"
+        shown = {note if kind == "activations" else kind: size for kind, size in shown.items()}
+    return list(shown.items())
+
+
+def _place(trace: Trace) -> str:
+    levels = trace.ledger.levels()
+    if not trace.ops:
+        return "at the start"
+    index = max(range(len(trace.ops)), key=lambda index: levels[trace.ops[index].events])
+    return f"at {_describe_op(trace, index)} ({trace.ops[index].phase})"
+
+
+def _describe_op(trace: Trace, index: int) -> str:
+    op = trace.ops[min(index, len(trace.ops) - 1)]
+    return f"{op.facts.name} in {repr(op.scope.name) if op.scope.name else trace.step.model}"
