@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from torchtailor.ops.custom import register_op
     from torchtailor.passes.plan import Plan
     from torchtailor.passes.split import split
+    from torchtailor.profiling.callback import ProfilerCallback
     from torchtailor.profiling.estimate import estimate
     from torchtailor.profiling.max_size import max_size
+    from torchtailor.profiling.measure import measure
+    from torchtailor.profiling.profiler import Profiler
     from torchtailor.records.node import NodeCost
     from torchtailor.report.profile import Profile
 
@@ -28,12 +31,15 @@ __all__ = [
     "Plan",
     "PlanError",
     "Profile",
+    "Profiler",
+    "ProfilerCallback",
     "TailorError",
     "activation_size",
     "annotate",
     "estimate",
     "load",
     "max_size",
+    "measure",
     "node_table",
     "op_cost",
     "parameter_size",
@@ -49,12 +55,15 @@ _HOMES = {
     "Plan": "passes.plan",
     "PlanError": "errors",
     "Profile": "report.profile",
+    "Profiler": "profiling.profiler",
+    "ProfilerCallback": "profiling.callback",
     "TailorError": "errors",
     "activation_size": "graph.costs.sizes",
     "annotate": "graph.costs.annotate",
     "estimate": "profiling.estimate",
     "load": "loading",
     "max_size": "profiling.max_size",
+    "measure": "profiling.measure",
     "node_table": "graph.costs.annotate",
     "op_cost": "graph.costs.op_cost",
     "parameter_size": "graph.costs.sizes",

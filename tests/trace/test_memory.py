@@ -2,6 +2,8 @@
 
 import copy
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -264,3 +266,15 @@ def test_a_sparse_product_counts_its_stored_elements():
     model = Custom(lambda self, links, x: torch.sparse.mm(links, self.layer(x)), layer=nn.Linear(8, 8))
     profile = tt.estimate(model, (torch.eye(16).to_sparse(), torch.randn(16, 8)), train=True)
     assert (profile.macs.forward, profile.uncounted) == (16 * 8 * 8 + 16 * 8, ())
+
+
+def test_the_first_estimate_of_a_process_equals_the_next():
+    script = (
+        "import torch, torchtailor as tt\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(16, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))\n"
+        "print(*(tt.estimate(model, torch.randn(4, 16)).memory.peak for _ in range(2)))"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
+    assert printed.split() == [str(4 * (136 + 36 + 64 + 32 + 32))] * 2

@@ -37,17 +37,17 @@ def random_state_kept() -> Iterator[Callable[[], bool]]:
 
 
 @contextlib.contextmanager
-def _outside_autocast() -> Iterator[None]:
+def outside_autocast(device_type: str = "cpu") -> Iterator[None]:
     """Not `autocast(enabled=False)`: only leaving the outermost region frees the cache of cast weights."""
-    was_enabled = torch.is_autocast_enabled("cpu")
+    was_enabled = torch.is_autocast_enabled(device_type)
     depth = torch.autocast_increment_nesting() - 1
     for _ in range(depth + 1):
         torch.autocast_decrement_nesting()
-    torch.set_autocast_enabled("cpu", False)
+    torch.set_autocast_enabled(device_type, False)
     try:
         yield
     finally:
-        torch.set_autocast_enabled("cpu", was_enabled)
+        torch.set_autocast_enabled(device_type, was_enabled)
         for _ in range(depth):
             torch.autocast_increment_nesting()
 
@@ -60,7 +60,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(without_function_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(untapped())
-        stack.enter_context(_outside_autocast())
+        stack.enter_context(outside_autocast())
         if "torch._dynamo" in sys.modules:  # else nothing can have been compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings())

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
-import torch
 from torch import nn
 
 from torchtailor.hardware.devices import Device
@@ -91,11 +90,10 @@ def summarise(trace: Trace) -> Profile:
 
 
 def _peak_flops(trace: Trace) -> float | None:
-    macs: Counter[str] = Counter()
-    for op in trace.ops:
-        if op.facts.counts.macs:
-            macs[op.facts.dtype] += op.facts.counts.macs
-    return trace.device.peak(getattr(torch, macs.most_common(1)[0][0])) if macs else None
+    """The rate at which the step's products would run if each reached the peak of the units that it uses."""
+    products = [op.facts for op in trace.ops if op.facts.counts.macs and op.facts.time.peak]
+    least_time = sum(facts.counts.macs / facts.time.peak for facts in products)
+    return sum(facts.counts.macs for facts in products) / least_time if products else None
 
 
 def _op_cost(op: TracedOp, time: OpTime, live: int) -> OpCost:

@@ -78,6 +78,8 @@ def _ghost_storage(tensor: Tensor, kind: Kind, name: str) -> UntypedStorage:
     # A lone number is a setting more than a weight, and models do branch on those.
     if (kind == "parameters" and tensor.numel() > 1) or tensor.is_quantized:
         return values.absent_storage(nbytes)
+    if (outer := values.contents_of(storage)) and not outer.present:  # a trace inside a trace
+        return values.absent_storage(nbytes, outer.recipe)
     if not has_values(tensor) or storage.nbytes() < nbytes or storage.data_ptr() == 0:
         return values.absent_storage(nbytes, guess_meta_tensor(name, tensor))
     if values.is_small(nbytes, tensor.dtype):

@@ -1,5 +1,7 @@
 """Runs ops on ghosts: tensors that have everything but their data. See `values` for what is known of them."""
 
+import gc
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -33,12 +35,17 @@ class Ghosts:
         self.unknown_scalar: Guess | None = None
         """While set, an unknown number that Python reads is taken to be 1."""
         self._draw = draw
+        self._modules_imported = len(sys.modules)
         self._outcomes: dict[Hashable, Outcome] = {}
         self._outsiders: dict[int, Tensor] = {}  # held, as their owners hold the real ones
         self._outside_leaves: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def admit(self, call: Call, inputs: list[Tensor]) -> Call:
         """The call with a ghost for each tensor that came from outside: a global, or a closure's."""
+        if len(sys.modules) != self._modules_imported:
+            # An import leaves cycles that hold its callers' tensors. A steady state has none.
+            self._modules_imported = len(sys.modules)
+            gc.collect(0)
         for tensor in inputs:
             if not _is_ghost(tensor):
                 return map_inputs(call, self._admit)

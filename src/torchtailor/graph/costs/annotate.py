@@ -42,7 +42,7 @@ def annotate(
             f"annotate needs a torch.fx.GraphModule, not {type(graph_module).__name__}. "
             "Make one with torch.export.export(model, args).module(), or use estimate on the model."
         )
-    kind = _ExportedGraph if isinstance(graph_module, ExportedProgram) else _WholeGraph
+    kind: Any = _ExportedGraph if isinstance(graph_module, ExportedProgram) else _WholeGraph
     costs, _ = part_costs(
         functools.partial(kind, graph_module), checked_inputs(args, kwargs), autocast, device
     )

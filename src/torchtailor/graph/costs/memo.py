@@ -32,9 +32,10 @@ def key_of(value: Any) -> Hashable | None:
     It holds no tensor and no module. Floating-point values are left out: do not store a cost that read them.
     """
     try:
-        return _Freezer().freeze(value)
+        key: Hashable = _Freezer().freeze(value)
     except (_CannotTellError, RecursionError):
         return None
+    return key
 
 
 class _Freezer:
@@ -97,12 +98,9 @@ def _contents(value: Any) -> list[Any]:
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    kind: Any = type(value)
     # Anything that C implements has state that we cannot see.
-    if (
-        type(value).__new__ is object.__new__
-        and hasattr(value, "__dict__")
-        and not hasattr(value, "__slots__")
-    ):
+    if kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
         return [vars(value)]
     raise _CannotTellError
 
