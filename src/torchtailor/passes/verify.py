@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from torchtailor.errors import PlanError
 from torchtailor.graph.structure import flatten
+from torchtailor.passes.calls import Call, copy_call
 from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
-from torchtailor.passes.real_run import Call, allocator_peak, copy_call, restored
+from torchtailor.profiling.real_run import allocator_peak, restored
 from torchtailor.profiling.step import Step, make_step
 from torchtailor.records.plan import Verification
 from torchtailor.units import format_bytes
