@@ -12,7 +12,7 @@ def build():
 def test_splits_and_saves(tmp_path):
     (tmp_path / "net.py").write_text(FACTORY)
     command = ("split", f"{tmp_path / 'net.py'}:build", "--input", "3x4", "--unsupported")
-    result = run_cli(*command, "aten.gelu", "--json", str(tmp_path / "plan.json"))
+    result = run_cli(*command, "gelu", "--json", str(tmp_path / "plan.json"))
     assert result.code == 0 and "aten.gelu (1): it is excluded" in result.out
     plan = tt.load(tmp_path / "plan.json")
     assert [part.accelerated for part in plan.parts] == [True, False, True] and not plan.training

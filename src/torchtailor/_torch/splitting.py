@@ -18,7 +18,7 @@ _ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 def drop_export_checks(graph_module: fx.GraphModule) -> None:
     """Give the module a copy of its graph without the checks of inputs and devices. Its code stays."""
     if any(map(_is_export_check, graph_module.graph.nodes)):
-        graph = vars(graph_module)["_graph"] = copy.deepcopy(graph_module.graph)
+        graph = vars(graph_module)["_graph"] = _copied(graph_module.graph)
         for node in filter(_is_export_check, list(graph.nodes)):
             graph.erase_node(node)
 
@@ -53,7 +53,8 @@ def lazy_graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
 
 def generate_code(module: nn.Module) -> None:
     """Until then, a lazy `GraphModule` hides its signature."""
-    _LazyGraphModule.force_recompile(module)
+    if isinstance(module, _LazyGraphModule):
+        module.real_recompile()
 
 
 def share_tables(owner: nn.Module, borrower: nn.Module) -> None:
@@ -68,7 +69,17 @@ def inductor(graph_module: fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
 
 def copy_of(graph_module: fx.GraphModule) -> fx.GraphModule:
     """With its own graph and the same weights."""
-    return fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))
+    return fx.GraphModule(graph_module, _copied(graph_module.graph))
+
+
+def _copied(graph: fx.Graph) -> fx.Graph:
+    """`deepcopy` would also copy the pytree specs, which warns."""
+    copied = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        copies[node] = copied.node_copy(node, copies.__getitem__)
+    copy_calling_convention(graph, copied)
+    return copied
 
 
 def reshapes_in_place(op: Op) -> bool:

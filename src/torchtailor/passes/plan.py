@@ -17,7 +17,7 @@ from torchtailor.units import format_bytes
 class Plan(PlanRecord, ABC):
     """A way to rewrite one model, as data. `before` and `after` are its profiles without and with the plan.
 
-    A pass derives its class from its own record and then from this one: `SplitPlan(SplitRecord, Plan)`.
+    A pass derives its class from this one and from its own record: `SplitPlan(Plan, SplitRecord)`.
     """
 
     FORMAT: ClassVar[Format]
@@ -42,7 +42,11 @@ class Plan(PlanRecord, ABC):
 
     def html(self, path: StrPath) -> None:
         """Write the explanation as one page that works offline."""
-        write_text(path, plan_page(self, self.__rich__(), self._figure()))
+        write_text(path, plan_page(self, self._whole_view(), self._figure()))
+
+    def _whole_view(self) -> RenderableType:
+        """The explanation for the page, where nothing need be cut short."""
+        return self.__rich__()
 
     def _figure(self) -> str:
         """A drawing for the page, as SVG."""

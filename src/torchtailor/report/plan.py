@@ -1,6 +1,7 @@
 """What the reports of all plans share."""
 
 import html
+from collections.abc import Callable
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -36,15 +37,12 @@ def plan_heading(plan: PlanRecord, what: str) -> RenderableType:
 def before_and_after(plan: PlanRecord) -> RenderableType:
     """Peak memory, FLOPs and time, without the plan and with it."""
     before, after = plan.before, plan.after
-    rows = [
+    rows: list[tuple[str, float, float, Callable[[float], str]]] = [
         ("Peak memory", before.memory.peak, after.memory.peak, format_bytes),
         ("FLOPs", before.flops.total, after.flops.total, format_count),
-        *(
-            [("Time", before.seconds.total, after.seconds.total, format_seconds)]
-            if before.seconds and after.seconds
-            else []
-        ),
     ]
+    if before.seconds and after.seconds:
+        rows.append(("Time", before.seconds.total, after.seconds.total, format_seconds))
     table = columns("", "before", "after", "ratio")
     for label, old, new, write in rows:
         table.add_row(label, write(old), write(new), f"{new / old:.2f}x" if old else "")

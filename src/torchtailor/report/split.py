@@ -38,7 +38,7 @@ def _summary(plan: SplitRecord) -> RenderableType:
     if not plan.parts:
         return plain("The graph has no ops, so there are no parts.")
     offloaded = [part for part in plan.parts if part.accelerated]
-    target = " with ".join(filter(None, (plan.device, plan.backend != "callable" and plan.backend)))
+    target = " with ".join(filter(None, (plan.device, None if plan.backend == "callable" else plan.backend)))
     flops = format_share(sum(part.flops for part in offloaded), sum(part.flops for part in plan.parts))
     lines = [
         f"Parts: {len(offloaded)} on the accelerator{target and f' ({target})'}, "

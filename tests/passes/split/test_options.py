@@ -63,6 +63,11 @@ def test_exclusion_by_node_module_and_op():
     assert left(tt.split(fx.symbolic_trace(model), x, exclude=[nn.Tanh])) == ["0.1", "0.3"]
 
 
+def test_excluding_an_op_covers_its_in_place_form_and_needs_no_match():
+    model = Function(lambda x: x.relu().sin().relu_())
+    assert left(tt.split(model, torch.ones(2), exclude=["aten.relu", "aten.gelu"])) == ["relu", "relu_"]
+
+
 def test_pinned_nodes_share_a_part():
     model, x = Function(lambda x: x.exp().cos().sin() + x.tanh().sum()), torch.randn(50)
     apart = tt.split(model, x, exclude=["sin"])

@@ -148,6 +148,14 @@ def test_overlapping_inputs_are_refused_where_a_copy_is_written():
         plan.apply(model, backend=separate_memory)(x, x[:])
 
 
+def test_a_write_that_depends_on_strides():
+    model, whole = fx.symbolic_trace(lambda x: x.reshape(-1).add_(1) * 2), torch.zeros(3, 4)
+    split = tt.split(model, whole[:, :2], backend=separate_memory).apply(model)
+    assert split(whole[:, :2]).sum() == 12 and not whole.any()
+    with pytest.raises(tt.PlanError, match="other strides"):
+        tt.split(model, whole, backend=separate_memory).apply(model)(torch.zeros(4, 3).T)
+
+
 def test_dynamic_shapes_and_their_guards():
     model = Function(lambda x: x.reshape(x.shape[0] * 2, -1).sin().reshape(x.shape[0], -1))
     program = torch.export.export(

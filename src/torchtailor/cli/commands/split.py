@@ -38,5 +38,14 @@ def split(
         with contextlib.suppress(NotImplementedError):  # An exported model has its mode built in.
             step.model.eval()
         limits = {"min_size": min_size, "max_parts": max_parts}
-        plan = step.run(torchtailor.split, backend=backend, exclude=unsupported or (), **limits)
+        plan = step.run(
+            torchtailor.split, backend=backend, exclude=list(map(_as_op, unsupported or ())), **limits
+        )
     output.emit(dataclasses.replace(plan, before=step.label(plan.before), after=step.label(plan.after)))
+
+
+def _as_op(name: str) -> str:
+    """A bare `relu` is the op, though a graph names its first such node so too."""
+    import torch
+
+    return f"aten.{name}" if name.isidentifier() and callable(getattr(torch.ops.aten, name, None)) else name

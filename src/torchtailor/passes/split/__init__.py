@@ -14,8 +14,8 @@ from torchtailor.graph.effects import Effects
 from torchtailor.graph.export import ExportError
 from torchtailor.graph.origin import module_path
 from torchtailor.hardware.devices import Device, DeviceLike, resolve_device
+from torchtailor.passes.calls import Call
 from torchtailor.passes.fingerprint import fingerprint
-from torchtailor.passes.real_run import Call
 from torchtailor.passes.split import onnx_runtime
 from torchtailor.passes.split.backends import CALLABLE, Backend, backend_name, is_device
 from torchtailor.passes.split.example import to_json, without_values

@@ -13,9 +13,9 @@ from torch.fx.node import map_aggregate
 from torchtailor._torch.splitting import copy_of, inductor
 from torchtailor.errors import InputError, PlanError
 from torchtailor.graph.state import model_tensors
-from torchtailor.passes.real_run import same_draws
 from torchtailor.passes.split import onnx_runtime
 from torchtailor.passes.split.example import dtype_named
+from torchtailor.profiling.real_run import same_draws
 from torchtailor.records.split import Part
 from torchtailor.units import suggestion
 
@@ -57,6 +57,8 @@ def compiler_for(backend: str | torch.device | Compiler) -> Compiler:
 class CompiledPart(nn.Module):
     """Compiles at once for the planned inputs, and again for any others."""
 
+    graph_module: GraphModule
+
     def __init__(self, graph_module: GraphModule, part: Part, compiler: Compiler, home: torch.device) -> None:
         super().__init__()
         vars(self)["graph_module"] = graph_module  # Not a child: the back end has the weights that count.
@@ -75,6 +77,13 @@ class CompiledPart(nn.Module):
         inputs = [
             with_order(tensor, planned.strides) for tensor, planned in zip(given, part.inputs, strict=True)
         ]
+        for tensor, laid_out, planned in zip(given, inputs, part.inputs, strict=True):
+            # Strides decide whether a `reshape` shares memory, and so what a write reaches.
+            if laid_out is not tensor and planned.node in part.written:
+                raise PlanError(
+                    f"{part.name} writes to {planned.node}, which has other strides than it was planned for. "
+                    "Make a plan for this call."
+                )
         compiled = self._compiled_for(inputs)
         try:
             results = compiled(*inputs)

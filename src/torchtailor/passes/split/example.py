@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchtailor.errors import PlanError
 from torchtailor.graph.structure import build, flatten
-from torchtailor.passes.real_run import Call
+from torchtailor.passes.calls import Call
 
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 

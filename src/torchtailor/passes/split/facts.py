@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from torch.fx import GraphModule, Node
 from torchtailor._torch.dispatch import current_handler
 from torchtailor.errors import TraceError
 from torchtailor.graph.state import model_tensors
-from torchtailor.hardware.devices import DeviceLike
-from torchtailor.passes.real_run import Call, copy_call, restored
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.calls import Call, copy_call
 from torchtailor.passes.split.example import without_values
 from torchtailor.passes.split.interpreter import Fetch, attribute, run_node, run_nodes
 from torchtailor.passes.split.source import Source, placeholder_values
 from torchtailor.passes.twin import twin, wrap_forward
 from torchtailor.profiling.estimate import estimate
+from torchtailor.profiling.real_run import restored
 from torchtailor.report.profile import Profile
 
 _FROM_A_REAL_RUN = (
@@ -35,6 +37,15 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     nbytes: int
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has no gaps or overlaps, so that a copy can have its strides."""
+        steps = sorted(
+            (stride, size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1
+        )
+        spans = itertools.accumulate((size for _, size in steps), operator.mul, initial=1)
+        return all(stride == span for (stride, _), span in zip(steps, spans, strict=False))
 
 
 class Fact(NamedTuple):
@@ -64,7 +75,7 @@ def layouts_in(value: Any) -> list[Layout]:
     return [layout for item in items for layout in layouts_in(item)]
 
 
-def observe(source: Source, device: DeviceLike = None) -> tuple[Facts, Profile]:
+def observe(source: Source, device: Device | torch.device) -> tuple[Facts, Profile]:
     """The facts of every node but the output, and the graph's profile."""
     facts: Facts = {}
     observed = twin(source.graph_module)
@@ -82,7 +93,7 @@ def observe(source: Source, device: DeviceLike = None) -> tuple[Facts, Profile]:
     return facts, profile
 
 
-def profile_of(model: nn.Module, call: Call, device: DeviceLike) -> Profile:
+def profile_of(model: nn.Module, call: Call, device: Device | torch.device) -> Profile:
     """A trace computes with small inputs' values, which is slow, so it gets them only if it misses them."""
     with contextlib.suppress(TraceError):
         if not (profile := estimate(model, *without_values(call), device=device)).assumptions:

@@ -71,7 +71,8 @@ def _cut_to_fit(run: Run, units: Units, describer: Describer, memory: int) -> It
     if not run[0]:
         yield run
         return
-    placement, piece, occupancy = describer.placement, [], Occupancy(describer, True)
+    piece: list[int] = []
+    placement, occupancy = describer.placement, Occupancy(describer, True)
     for unit in run[1]:
         nodes = [placement.nodes[member] for member in units.members[unit]]
         for node in nodes:

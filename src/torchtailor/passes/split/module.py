@@ -18,7 +18,7 @@ from torchtailor._torch.splitting import call_with_hooks, input_guards, share_ta
 from torchtailor.errors import PlanError
 from torchtailor.graph.export import Exported
 from torchtailor.graph.structure import build, flatten
-from torchtailor.passes.real_run import Call
+from torchtailor.passes.calls import Call
 from torchtailor.passes.split.backends import with_order
 from torchtailor.passes.split.example import without_values
 from torchtailor.passes.split.source import Source, capture, placeholder_values
@@ -33,6 +33,8 @@ _DYNAMIC = "For other shapes, split an ExportedProgram with dynamic shapes."
 
 class SplitModule(nn.Module):
     """Runs its children, the parts, in order. A child that is replaced is used from then on."""
+
+    _wiring: GraphModule
 
     def __init__(
         self, source: Source, plan: SplitRecord, parts: Mapping[str, nn.Module], *, compiled: bool
@@ -57,7 +59,7 @@ class SplitModule(nn.Module):
     @property
     def graph(self) -> Graph:
         """The graph that calls the parts."""
-        return cast(Graph, self._wiring.graph)
+        return self._wiring.graph
 
     def _run_parts(self, *args: Any, **kwargs: Any) -> Any:
         if self._inputs_must_be_apart:

@@ -166,10 +166,14 @@ class Placement:
             self.shared_memory.update(members)
             views = [n for n in members if n in self.index and effects.bases(n) and not self.is_unpacking(n)]
             outside = [node for node in members if node.op in ("placeholder", "get_attr")]
-            if len(outside) > 1 or (is_raw and outside) or any(map(_changes_layout, writers)):
+            can_be_copied = all(not is_raw and self._is_dense(node) for node in outside) and len(outside) < 2
+            if not can_be_copied or any(map(_changes_layout, writers)):
                 self.refuse((*views, *writers), "a copy of its tensor would not behave like the original")
             elif views or writers:
                 yield [*views, *writers]
+
+    def _is_dense(self, node: Node) -> bool:
+        return all(layout.is_dense for layout in layouts_in(self.facts[node].value))
 
     def _is_linear(self, members: list[Node], writers: list[Node], position: dict[Node, int]) -> bool:
         """Whether each write is seen only through its own result."""

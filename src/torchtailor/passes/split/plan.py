@@ -10,10 +10,10 @@ from rich.console import RenderableType
 from torch import nn
 
 from torchtailor.errors import InputError, PlanError
+from torchtailor.passes.calls import Call, copy_call
 from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
 from torchtailor.passes.fingerprint import require_match
 from torchtailor.passes.plan import Plan
-from torchtailor.passes.real_run import Call, copy_call, restored
 from torchtailor.passes.split.backends import CALLABLE, Backend, CompiledPart, backend_name, compiler_for
 from torchtailor.passes.split.example import from_json
 from torchtailor.passes.split.interpreter import collector_paused
@@ -21,6 +21,7 @@ from torchtailor.passes.split.module import SplitModule
 from torchtailor.passes.split.source import Source, as_module, call_for, capture
 from torchtailor.passes.split.stitching import extract
 from torchtailor.passes.verify import Trial, verify
+from torchtailor.profiling.real_run import restored
 from torchtailor.records.files import Format
 from torchtailor.records.plan import Verification
 from torchtailor.records.split import SplitRecord
@@ -28,13 +29,12 @@ from torchtailor.report.split import split_view
 from torchtailor.report.split_drawing import split_svg
 
 
-class SplitPlan(SplitRecord, Plan):
+class SplitPlan(Plan, SplitRecord):
     """Which ops go in which part, and why the others stay on the CPU."""
 
     FORMAT: ClassVar[Format] = Format("split-plan", version=1)
 
-    @collector_paused()
-    def apply(  # type: ignore[override]
+    def apply(
         self, model: Any, args: Any = None, kwargs: Any = None, *, backend: Backend = None
     ) -> nn.Module:
         """A module that is called like `model`, and whose children are the parts.
@@ -46,7 +46,10 @@ class SplitPlan(SplitRecord, Plan):
         given = (
             None if args is None and kwargs is None else call_for(model, () if args is None else args, kwargs)
         )
-        return self._assemble(self._source(as_module(model), given), self._backend(backend))
+        backend = self._backend(backend)
+        # Compilers leave copies of the weights in cycles, which must not pile up.
+        with collector_paused() if backend is None else contextlib.nullcontext():
+            return self._assemble(self._source(as_module(model), given), backend)
 
     def verify(  # type: ignore[override]
         self,
@@ -73,6 +76,9 @@ class SplitPlan(SplitRecord, Plan):
 
     def __rich__(self) -> RenderableType:
         return split_view(self)
+
+    def _whole_view(self) -> RenderableType:
+        return split_view(self, whole=True)
 
     def _figure(self) -> str:
         return split_svg(self.parts)

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torchtailor._torch.splitting import drop_export_checks, generate_code
 from torchtailor.graph.export import Exported, export
 from torchtailor.graph.structure import flatten
-from torchtailor.passes.real_run import Call
+from torchtailor.passes.calls import Call
 from torchtailor.passes.twin import twin
 from torchtailor.profiling.step import make_step
 

@@ -41,7 +41,7 @@ class Names:
         if not self._spellings[target].isdisjoint(ops):
             return True
         # Export dissolves `nn.Linear` into the ops that it calls.
-        return self._is_exported and type(self.modules[module_path(node)]) in ops
+        return self._is_exported and not ops.isdisjoint([type(self.modules[module_path(node)])])
 
     def _target(self, node: Node) -> Any:
         return type(self.modules[str(node.target)]) if node.op == "call_module" else node.target
@@ -146,8 +146,12 @@ class Selector:
         if isinstance(selector, str) and selector in self._by_name:
             return self._by_name[selector]
         ops = _op_set([selector], option)
+        name = str(selector).removeprefix("torch.ops.").replace("::", ".")
+        is_aten = name.startswith("aten.") and isinstance(getattr(torch.ops.aten, name[5:], None), OpPacket)
+        if is_aten:
+            ops |= {f"{name}_"}  # Whoever lacks an op lacks its in-place form.
         found = [node for node in self._nodes if self._names.is_one_of(node, ops)]
-        if not found and isinstance(selector, str):
+        if not found and not is_aten and isinstance(selector, str):
             known = {*self._by_name, *map(self._names.op, self._nodes)}
             raise InputError(
                 f"{option}: the graph has no node, module or op named {selector!r}."
