@@ -1,8 +1,9 @@
-"""Runs each ATen op of a block through a function."""
+"""What timing single ops needs: to run each through a function, and to hold a GPU back."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtailor._torch.schema import Op
@@ -17,3 +18,8 @@ class Intercept(TorchDispatchMode):
         self, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self._run(func, args, kwargs or {})
+
+
+def keep_gpu_busy() -> None:
+    """Queue a kernel that spins for about a millisecond."""
+    torch.cuda._sleep(2_000_000)

@@ -25,6 +25,7 @@ class Calibration:
     flops: dict[str, float]
     """What large products reached, by precision."""
     bandwidth: float
+    """What a large copy reached."""
     op_overhead: float
     corrections: dict[str, float]
 
@@ -34,7 +35,7 @@ class Calibration:
         return dataclasses.replace(
             base,
             peaks=tuple((dict(base.peaks) | reached).items()),
-            bandwidth=self.bandwidth,
+            bandwidth=self.bandwidth / base.streaming,
             op_overhead=self.op_overhead,
             corrections=tuple(self.corrections.items()),
             source="calibrated on this machine",

@@ -8,7 +8,7 @@ from torchtailor.errors import InputError
 from torchtailor.hardware.specification import Specification
 
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", "int8")
-_OP_OVERHEAD = 9e-6
+_OP_OVERHEAD = 14e-6
 
 _ENGINEERING = "NVIDIA, via stas00/ml-engineering"
 _LIGHTNING = "NVIDIA, via Lightning's table"
@@ -30,21 +30,22 @@ _TERAFLOPS = {
     "rtx5090": (1.6, 104.8, 104.8, 209.5, 209.5, 419, 838),
 }
 
+# GiB, GB/s and the share of it that streams, the share of the peak FLOP/s that is sustained, compute capability,
+# multiprocessors, GHz under load, MiB of L2 cache, the link's GB/s, and the source of the peaks.
 # fmt: off
 _CHIPS = {
-    #             GiB     GB/s  sustained capability SMs GHz  L2 MiB link GB/s
-    "a100":      (79.25,  2039, 0.87,     (8, 0),   108, 1.41, 40,   300, _ENGINEERING),
-    "h100":      (79.18,  3350, 0.81,     (9, 0),   132, 1.98, 50,   450, _ENGINEERING),
-    "h100-pcie": (79.18,  2000, 0.65,     (9, 0),   114, 1.75, 50,   63,  _LIGHTNING),
-    "h200":      (139.8,  4800, 0.81,     (9, 0),   132, 1.98, 60,   450, _ENGINEERING),
-    "b200":      (178.35, 7700, 0.78,     (10, 0),  148, 1.96, 126,  900, _ENGINEERING),
-    "l4":        (22.03,  300,  0.55,     (8, 9),   58,  2.04, 48,   31,  _LIGHTNING),
-    "l40s":      (44.39,  864,  0.65,     (8, 9),   142, 2.52, 96,   31,  _UNCHECKED),
-    "t4":        (14.56,  320,  0.45,     (7, 5),   40,  1.59, 4,    16,  _LIGHTNING),
-    "v100":      (31.73,  900,  0.78,     (7, 0),   80,  1.53, 6,    150, _LIGHTNING),
-    "rtx3090":   (23.56,  936,  0.97,     (8, 6),   82,  1.70, 6,    31,  _LIGHTNING),
-    "rtx4090":   (23.52,  1008, 0.97,     (8, 9),   128, 2.52, 72,   31,  _ENGINEERING),
-    "rtx5090":   (31.36,  1792, 0.97,     (12, 0),  170, 2.41, 96,   63,  _UNCHECKED),
+    "a100":      (79.25,  2039, 0.87, 0.87, (8, 0),  108, 1.41, 40,  300, _ENGINEERING),
+    "h100":      (79.179, 3350, 0.88, 0.81, (9, 0),  132, 1.98, 50,  450, _ENGINEERING),
+    "h100-pcie": (79.179, 2000, 0.88, 0.65, (9, 0),  114, 1.75, 50,  63,  _LIGHTNING),
+    "h200":      (139.8,  4800, 0.87, 0.81, (9, 0),  132, 1.98, 60,  450, _ENGINEERING),
+    "b200":      (178.35, 7700, 0.87, 0.78, (10, 0), 148, 1.96, 126, 900, _ENGINEERING),
+    "l4":        (22.03,  300,  0.80, 0.55, (8, 9),  58,  1.80, 48,  31,  _LIGHTNING),
+    "l40s":      (44.39,  864,  0.80, 0.65, (8, 9),  142, 2.52, 96,  31,  _UNCHECKED),
+    "t4":        (14.56,  320,  0.78, 0.45, (7, 5),  40,  1.40, 4,   16,  _LIGHTNING),
+    "v100":      (31.73,  900,  0.90, 0.78, (7, 0),  80,  1.53, 6,   150, _LIGHTNING),
+    "rtx3090":   (23.56,  936,  0.90, 0.97, (8, 6),  82,  1.70, 6,   31,  _LIGHTNING),
+    "rtx4090":   (23.52,  1008, 0.94, 1.00, (8, 9),  128, 2.75, 72,  31,  _ENGINEERING),
+    "rtx5090":   (31.36,  1792, 0.90, 1.00, (12, 0), 170, 2.65, 96,  63,  _UNCHECKED),
 }
 # fmt: on
 
@@ -54,7 +55,7 @@ def _bytes(gibibytes: float) -> int:
 
 
 def _chip(name: str) -> Specification:
-    memory, bandwidth, sustained, capability, multiprocessors, clock, cache, link, source = _CHIPS[name]
+    memory, bandwidth, streaming, sustained, capability, cores, clock, cache, link, source = _CHIPS[name]
     peaks = zip(_PRECISIONS, _TERAFLOPS[name], strict=True)
     return Specification(
         name=name,
@@ -63,8 +64,9 @@ def _chip(name: str) -> Specification:
         peaks=tuple((precision, peak * 1e12) for precision, peak in peaks if peak),
         sustained=sustained,
         bandwidth=bandwidth * 1e9,
+        streaming=streaming,
         capability=capability,
-        multiprocessors=multiprocessors,
+        multiprocessors=cores,
         clock=clock * 1e9,
         cache=cache * 2**20,
         link_bandwidth=link * 1e9,

@@ -45,6 +45,7 @@ def typical_cpu(threads: int) -> Specification:
         peaks=tuple((precision, share * single) for precision, share in _SHARE_OF_FLOAT32.items()),
         sustained=0.85,
         bandwidth=_THREAD_BANDWIDTH * threads**_BANDWIDTH_GROWTH,
+        streaming=1.0,
         capability=(0, 0),
         multiprocessors=threads,
         clock=_CLOCK,

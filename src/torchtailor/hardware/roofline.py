@@ -5,6 +5,9 @@ from typing import NamedTuple
 from torchtailor.hardware.constants import CONSTANTS
 from torchtailor.hardware.specification import Specification
 
+# On a CPU, torch wakes a thread for so many steps, and loops speed up with this power of the threads.
+_GRAIN, _THREAD_GROWTH = 32768, 0.65
+
 
 class Kernel(NamedTuple):
     kind: str
@@ -29,7 +32,7 @@ class KernelTime(NamedTuple):
 def kernel_time(kernel: Kernel, device: Specification) -> KernelTime:
     constants = CONSTANTS[device.backend]
     compute = kernel.flops and kernel.flops / (device.peak(kernel.precision) * device.sustained)
-    memory = _uncached_bytes(kernel, device) / (device.bandwidth * constants.streaming)
+    memory = _uncached_bytes(kernel, device) / (device.bandwidth * device.streaming)
     cycles = kernel.steps * constants.cycles[kernel.kind]
     cores = cycles / (_busy_cores(kernel, device) * device.clock)
     latency = kernel.launches * constants.latency
@@ -54,5 +57,8 @@ def _uncached_bytes(kernel: Kernel, device: Specification) -> float:
 
 
 def _busy_cores(kernel: Kernel, device: Specification) -> float:
-    grain = CONSTANTS[device.backend].grain
-    return min(device.multiprocessors, 1 + kernel.steps / grain) if grain else device.multiprocessors
+    if device.backend == "cuda":
+        return device.multiprocessors
+    if kernel.kind == "random":  # The CPU's generator is one sequence.
+        return 1
+    return float(min(device.multiprocessors**_THREAD_GROWTH, 1 + kernel.steps / _GRAIN))

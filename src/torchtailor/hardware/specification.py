@@ -24,6 +24,8 @@ class Specification:
     """The share of its peak that the largest products reach, within the device's power limit."""
     bandwidth: float
     """Bytes per second, to and from the device's memory."""
+    streaming: float
+    """The share of `bandwidth` that a plain copy reaches."""
     capability: tuple[int, int]
     """CUDA's compute capability; `(0, 0)` for a CPU."""
     multiprocessors: int

@@ -1,7 +1,7 @@
 """How long one op takes on a device, and how a step's ops share the time with the host that issues them."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torchtailor.hardware.devices import Device
 from torchtailor.hardware.roofline import Kernel, kernel_time, overlapping
@@ -10,8 +10,7 @@ from torchtailor.ops.cost import Counts
 from torchtailor.ops.registry import Family
 from torchtailor.ops.work import kernels_of
 from torchtailor.ops.work.job import Job
-
-Bound = Literal["compute", "bandwidth", "launch"]
+from torchtailor.records.profile import Bound
 
 # The host's work for an op, in units of `Device.op_overhead`. Libraries look up a plan for each call.
 _HOST_WORK: dict[Family | None, float] = {
@@ -36,6 +35,8 @@ class OpTime(NamedTuple):
     """How much longer a GPU needs for the op than the host does."""
     busy_bound: Bound = "launch"
     """The bound when the GPU never waits."""
+    peak: float = 1.0
+    """FLOP/s of the units that compute its products."""
 
 
 def op_time(call: Call, counts: Counts, device: Device) -> OpTime:
@@ -45,9 +46,10 @@ def op_time(call: Call, counts: Counts, device: Device) -> OpTime:
     busy, bound = busy_time(job, kernels)
     host = host_work(job, kernels) * device.op_overhead
     overall: Bound = "launch" if host > busy else bound
+    peak = device.peak(kernels[0].precision if kernels else "float32")
     if not job.on_gpu:
-        return OpTime(busy + host, overall, busy_bound=overall)
-    return OpTime(max(busy, host), overall, max(host - busy, 0.0), max(busy - host, 0.0), bound)
+        return OpTime(busy + host, overall, busy_bound=overall, peak=peak)
+    return OpTime(max(busy, host), overall, max(host - busy, 0.0), max(busy - host, 0.0), bound, peak)
 
 
 def op_seconds(call: Call, counts: Counts, device: Device) -> float:
@@ -93,7 +95,8 @@ def calibration_kinds(job: Job, kernels: Sequence[Kernel]) -> tuple[str, ...]:
     """The names under which calibration corrects this op, the most particular first."""
     kind, precision = kernels[0].kind, kernels[0].precision
     kind += "" if precision == "float32" else f" in {precision}"
-    return f"{kind}: {job.name}", kind
+    # A CPU has a loop of its own for each op. A GPU's ops share theirs.
+    return (kind,) if job.on_gpu else (f"{kind}: {job.name}", kind)
 
 
 def host_work(job: Job, kernels: Sequence[Kernel]) -> float:

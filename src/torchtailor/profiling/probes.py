@@ -84,7 +84,8 @@ class _Sequences(nn.Module):
         self.lstm = nn.LSTM(width, width)
 
     def forward(self, steps: Tensor) -> Tensor:
-        rows: Tensor = self.lstm(steps)[0].flatten(0, 1)
+        with torch.autocast(steps.device.type, enabled=False):
+            rows: Tensor = self.lstm(steps)[0].flatten(0, 1)
         order = rows[:, 0].argsort()
         return rows.index_add(0, order, rows[order].exp()).topk(2).values.sum()
 
@@ -93,37 +94,42 @@ class _Sequences(nn.Module):
 class Probe:
     model: nn.Module
     source: Tensor
-    autocast: torch.dtype | None = None
 
-    def steps(self) -> tuple[Callable[[], None], Callable[[], None]]:
+    def steps(self, autocast: torch.dtype | None) -> tuple[Callable[[], None], Callable[[], None]]:
         """Inference, and a training step. The weights stay as they are, so every run does the same work."""
         optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0)
 
         def infer() -> None:
             with torch.no_grad():
-                self._loss(training=False)
+                self._loss(autocast, training=False)
 
         def train() -> None:
-            self._loss(training=True).backward()
+            self._loss(autocast, training=True).backward()
             optimizer.step()
             optimizer.zero_grad()
 
         return infer, train
 
-    def _loss(self, *, training: bool) -> Tensor:
+    def _loss(self, autocast: torch.dtype | None, *, training: bool) -> Tensor:
         if self.model.training != training:
             self.model.train(training)
-        with torch.autocast(self.source.device.type, self.autocast, enabled=self.autocast is not None):
+        with torch.autocast(self.source.device.type, autocast, enabled=autocast is not None):
             loss: Tensor = self.model(self.source)
         return loss
 
 
-def probes(where: torch.device, width: int, batch: int, autocast: torch.dtype | None = None) -> list[Probe]:
-    """`width` is the transformer's. Images, sequences and the other layers grow with it."""
-    side, length = min(width // 2, 224), min(width, 1024)
-    with where:
-        return [
-            Probe(_Convolutions(max(side // 16, 1) * 8), torch.randn(2 * batch, 3, side, side), autocast),
-            Probe(_Transformer(width), torch.randint(width, (batch, length)), autocast),
-            Probe(_Sequences(width // 2), torch.randn(length // 8, 8 * batch, width // 2)),
-        ]
+def convolutions(width: int, batch: int) -> Probe:
+    """`width` is the transformer's. The other probes grow with it."""
+    side = min(2 * width // 3, 160)
+    return Probe(_Convolutions(max(side // 24, 1) * 8), torch.randn(2 * batch, 3, side, side))
+
+
+def transformer(width: int, batch: int) -> Probe:
+    return Probe(_Transformer(width), torch.randint(width, (batch, width)))
+
+
+def sequences(width: int, batch: int) -> Probe:
+    return Probe(_Sequences(width), torch.randn(max(width // 8, 2), 8 * batch, width))
+
+
+PROBES = (convolutions, transformer, sequences)

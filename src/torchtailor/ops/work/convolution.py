@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchtailor.hardware.roofline import Kernel, kernel_time
 from torchtailor.ops.work.job import Job, by_name
-from torchtailor.ops.work.products import on_tensor_cores, precision_of, tiled_flops
+from torchtailor.ops.work.products import on_tensor_cores, precision_of, tiled_flops, unaligned_steps
 from torchtailor.ops.work.traffic import footprint, is_channels_last, is_dense, padded
 
 # Tensor cores take channels in eights, and the kernels walk them in blocks.
@@ -95,10 +95,10 @@ def _on_gpu(shape: _Shape, job: Job) -> list[Kernel]:
         return [_depthwise(shape, job)]
     flops = 2.0 * shape.macs
     direct = [Kernel("direct convolution", shape.traffic, flops, flops)]
+    few_channels = shape.weight.shape[1] < _CHANNELS
     if not on_tensor_cores(precision, job.device):
-        few_channels = shape.weight.shape[1] < _CHANNELS
         return direct if few_channels else [Kernel("scalar matmul", shape.traffic, flops, flops, precision)]
-    choices = [_implicit_matmul(shape, precision, job), direct]
+    choices = [_implicit_matmul(shape, precision, job), *[direct] * few_channels]
     if shape.is_matmul and not shape.is_channels_last:
         choices.append([_matmul_by_image(shape, precision, job)])
     return min(choices, key=lambda kernels: sum(kernel_time(each, job.device).seconds for each in kernels))
@@ -112,6 +112,8 @@ def _implicit_matmul(shape: _Shape, precision: str, job: Job) -> list[Kernel]:
     walked = padded(inputs, _CHANNEL_BLOCK) if inputs > _CHANNELS or shape.groups > 1 else 16
     blocks = padded(len(shape.weight), _CHANNEL_BLOCK)
     steps = 2.0 * shape.positions * blocks * (shape.taps * walked + _CHANNEL_BLOCK)
+    if inputs > _CHANNELS and (inputs % _CHANNELS or outputs % _CHANNELS):
+        steps *= 2
     kernels = [Kernel("convolution", shape.traffic, steps, flops, precision)]
     for tensor in (shape.wide, shape.narrow):
         if not shape.is_channels_last or tensor.shape[1] % _CHANNELS:
@@ -130,8 +132,8 @@ def _matmul_by_image(shape: _Shape, precision: str, job: Job) -> Kernel:
     flops = tiled_flops(images, pixels, outputs, inputs, job.device)
     if pixels % _CHANNELS == inputs % _CHANNELS == 0:
         return Kernel("matmul", shape.traffic, shape.narrow.numel(), flops, precision)
-    steps = 2.0 * images * padded(pixels, 64) * padded(outputs, 64) * (inputs + 128)
-    return Kernel("unaligned matmul", shape.traffic, steps * (1.6 if pixels % 2 else 1), flops, precision)
+    steps = images * unaligned_steps(pixels, outputs, inputs, one_by_one=bool(pixels % 2 or inputs % 2))
+    return Kernel("unaligned matmul", shape.traffic, steps, flops, precision)
 
 
 def _depthwise(shape: _Shape, job: Job) -> Kernel:

@@ -8,7 +8,16 @@ from torch import Tensor
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Call
 from torchtailor.ops.work.job import Job, by_family, by_name
-from torchtailor.ops.work.traffic import footprint, in_step, innermost, is_dense, read, traffic, written
+from torchtailor.ops.work.traffic import (
+    footprint,
+    in_step,
+    innermost,
+    is_channels_last,
+    is_dense,
+    read,
+    traffic,
+    written,
+)
 
 _CACHE_LINE = 64
 # One launch of a `foreach` kernel takes at most this many tensors, and this many elements.
@@ -47,7 +56,10 @@ def _access(output: Tensor, inputs: list[Tensor], *, vectorises_gaps: bool) -> s
 
 def _lies_across(tensor: Tensor, inner: int | None) -> bool:
     moves_along = inner is not None and -inner <= tensor.dim() and tensor.shape[inner] > 1
-    return moves_along and innermost(tensor) not in (inner, None) and tensor.stride(inner) != 0
+    if not moves_along or (own := innermost(tensor)) in (inner, None):
+        return False
+    # Across a few elements, neighbours still share a cache line.
+    return min(tensor.stride(inner), tensor.shape[inner], tensor.shape[own]) > 8
 
 
 def _casts_one_by_one(output: Tensor, inputs: list[Tensor]) -> bool:
@@ -63,8 +75,8 @@ def _loop(job: Job, kind: str, steps: float) -> list[Kernel]:
         return _foreach(job, kind, steps)
     outputs, inputs = written(call), read(call)
     slower = _access(outputs[0], inputs, vectorises_gaps=not job.on_gpu) if outputs else None
-    if job.on_gpu and outputs and not slower and _casts_one_by_one(outputs[0], inputs):
-        slower = "strided"
+    if job.on_gpu and outputs and _casts_one_by_one(outputs[0], inputs):
+        return [Kernel(slower or "strided", traffic(call), _elements(call) * (1.5 if slower else 1))]
     if slower and (job.on_gpu or kind in ("copy", "pointwise")):
         return [Kernel(slower, traffic(call), _elements(call))]
     return [Kernel(kind, traffic(call), steps)]
@@ -74,10 +86,9 @@ def _foreach(job: Job, kind: str, steps: float) -> list[Kernel]:
     tensors = job.call[0]
     if not job.on_gpu:
         return [Kernel(kind, traffic(job.call), max(steps, job.other_flops), launches=len(tensors))]
-    accesses = sum(tensor.numel() for tensor in (*read(job.call), *written(job.call)))
     elements = sum(tensor.numel() for tensor in tensors)
     launches = 1 + len(tensors) // _FOREACH_TENSORS + elements // _FOREACH_ELEMENTS
-    return [Kernel("foreach", traffic(job.call), accesses, launches=launches)]
+    return [Kernel("foreach", traffic(job.call), elements, launches=launches)]
 
 
 @by_family("pointwise")
@@ -106,17 +117,20 @@ def _rearrange(job: Job) -> list[Kernel]:
 @by_name("cat stack")
 def _concatenate(job: Job) -> list[Kernel]:
     parts, whole = job.call[0], job.call.outputs[0]
-    alike = all(is_dense(part) and part.dtype == whole.dtype for part in parts)
+    packed = all(part.is_contiguous() or (is_channels_last(part) and is_dense(part)) for part in parts)
+    alike = packed and all(part.dtype == whole.dtype for part in parts)
     interleaved = job.name == "stack" and job.call["dim"] in (-1, whole.dim() - 1)
-    kind = "transposed" if interleaved else "copy" if alike or not job.on_gpu else "strided"
-    return [Kernel(kind, traffic(job.call), whole.numel())]
+    is_plain = not interleaved and (alike or not job.on_gpu)
+    return [Kernel("copy" if is_plain else "shuffle", traffic(job.call), whole.numel())]
 
 
 @by_name("constant_pad_nd slice_backward select_backward diagonal_backward")
 def _fill_then_copy(job: Job) -> list[Kernel]:
     part, whole = job.call[0], job.call.outputs[0]
+    if part.shape == whole.shape and job.name == "constant_pad_nd":
+        return _copy(job)
     copy = Kernel("strided" if job.on_gpu else "copy", 2 * footprint(part), part.numel())
-    return [copy, Kernel("copy", footprint(whole), whole.numel())]
+    return [copy, _constant([whole])]
 
 
 @by_name(
@@ -127,14 +141,20 @@ def _shuffle(job: Job) -> list[Kernel]:
     """Each element works out its own source, with integer divisions."""
     passes = max(len(job.call["dims"]), 1) if job.name == "roll" else 1
     elements = max(job.call[0].numel(), _elements(job.call))
-    return [Kernel("shuffle", passes * traffic(job.call), passes * elements, launches=passes)]
+    steps = passes * elements * (4 if job.name in ("im2col", "col2im") else 1)
+    return [Kernel("shuffle", passes * traffic(job.call), steps, launches=passes)]
 
 
 @by_family("fill")
 def _fill(job: Job) -> list[Kernel]:
     outputs = written(job.call)
-    kind = "random" if torch.Tag.nondeterministic_seeded in job.call.op.tags else "copy"
-    return [Kernel(kind, sum(map(footprint, outputs)), sum(tensor.numel() for tensor in outputs))]
+    if torch.Tag.nondeterministic_seeded in job.call.op.tags:
+        return [Kernel("random", sum(map(footprint, outputs)), sum(map(Tensor.numel, outputs)))]
+    return [_constant(outputs)]
+
+
+def _constant(outputs: list[Tensor]) -> Kernel:
+    return Kernel("fill", sum(map(footprint, outputs)), sum(map(Tensor.numel, outputs)))
 
 
 @by_name("embedding index unsafe_index index_select gather take nll_loss_forward nll_loss2d_forward")

@@ -58,13 +58,19 @@ def _matmul(job: Job) -> list[Kernel]:
         # Operands are packed into panels first.
         return [Kernel("matmul", moved, left.numel() + right.numel() + result.numel(), flops, precision)]
     if min(rows, columns) == 1:
-        return [Kernel("matmul", moved, 0, job.counts.flops, "float32")]
+        return [Kernel("matmul", moved, batch * 64 * 64, job.counts.flops, precision)]
     if not on_tensor_cores(precision, job.device):
         return [Kernel("scalar matmul", moved, flops * (1 + _TILE_START / 2 / depth), flops, precision)]
     if (alignment := min(map(_alignment, (left, right, result)))) == _ALIGNMENT:
         return [Kernel("matmul", moved, batch * padded(rows, 64) * padded(columns, 64), flops, precision)]
-    steps = 2.0 * batch * padded(rows, 64) * padded(columns, 64) * (depth + _TILE_START)
-    return [Kernel("unaligned matmul", moved, steps * (1.6 if alignment <= 2 else 1), flops, precision)]
+    steps = batch * unaligned_steps(rows, columns, depth, one_by_one=alignment == left.element_size())
+    return [Kernel("unaligned matmul", moved, steps, flops, precision)]
+
+
+def unaligned_steps(rows: int, columns: int, depth: int, *, one_by_one: bool) -> float:
+    """Rows that are not aligned need an older kernel, with narrow loads."""
+    rows, columns = (padded(size, 64 if size > 16 else 32) for size in (rows, columns))
+    return 2.0 * rows * columns * (depth + _TILE_START) * (1.6 if one_by_one else 1)
 
 
 def _alignment(matrix: Tensor) -> int:
@@ -114,6 +120,8 @@ def _attention(job: Job) -> list[Kernel]:
         flops, steps, moved = _BACKWARD_FLOPS * flops, _BACKWARD_STEPS * steps, 2 * moved
     if job.call["dropout_p"]:
         steps *= 1.3
+    if "cudnn" in job.name and job.call["attn_bias"] is not None and key.shape[-2] % 8:
+        steps *= 20  # It has no fast kernel for a mask with unaligned rows.
     precision = precision_name(query.dtype)
     if job.on_gpu and query.dtype == torch.float32:
         steps *= 3.5  # Full precision takes three TF32 products for each one.
@@ -137,5 +145,6 @@ def _recurrent(job: Job) -> list[Kernel]:
     weights = sum(map(footprint, call["weight"] if whole_stack else [call[2]]))
     moved = traffic(call) + passes * steps * weights
     precision = precision_of(source.dtype, job.device, "rnn")
-    launches = passes * steps * sweeps
-    return [Kernel("recurrent", moved, job.other_flops, 2.0 * job.counts.macs, precision, launches)]
+    units = passes * sweeps * source.shape[:-1].numel() * call["hidden_size"]
+    launches = 2 * passes * steps * sweeps
+    return [Kernel("recurrent", moved, units, 2.0 * job.counts.macs, precision, launches)]

@@ -45,7 +45,7 @@ def _reduction(job: Job) -> list[Kernel]:
         steps = max(steps, rows * min(2 * _BLOCK, 12 * source.numel() // rows))
     elif dims and (job.on_gpu or rows == source.numel()):
         # A scan, or a sum across rows, which needs a second stage.
-        steps *= 8 if rows == source.numel() else 3
+        steps = max(steps, source.numel() * (8 if rows == source.numel() else 3))
     return [Kernel("reduction", traffic(job.call), steps)]
 
 
@@ -59,10 +59,11 @@ def _softmax(job: Job) -> list[Kernel]:
         steps = steps // length * max(2 ** math.ceil(math.log2(length)), 128)
     elif job.on_gpu:
         rereads = footprint(source)
-    elif job.name == "softmax_backward_data":
-        steps //= 3  # It has no exponential.
+    if job.name == "softmax_backward_data":
+        # It has no exponential. A GPU first multiplies its two operands, in a kernel of its own.
+        steps, rereads = steps // 3, traffic(job.call) * job.on_gpu
     # The safe form also looks for rows that are masked entirely, and clears them.
-    passes = 2 if job.name == "safe_softmax" else 1
+    passes = 3 if job.name == "safe_softmax" else 1
     return [Kernel("softmax", passes * traffic(job.call) + rereads, passes * steps), *_recopied(source)]
 
 
@@ -74,7 +75,7 @@ def _layer_norm(job: Job) -> list[Kernel]:
     if not job.is_backward:
         return [Kernel("layer norm", traffic(job.call), source.numel() + start), *_recopied(source)]
     by_rows = Kernel("layer norm", traffic(job.call), source.numel() + start / 2)
-    by_columns = Kernel("reduction", 2 * footprint(source), 4 * source.numel())
+    by_columns = Kernel("reduction", 2 * footprint(source), source.numel() * (14 if job.on_gpu else 1))
     return [by_rows, *[by_columns] * any(job.call["output_mask"][1:]), *_recopied(source)]
 
 
@@ -100,7 +101,7 @@ def _batch_norm(job: Job) -> list[Kernel]:
     moved = traffic(job.call) + operands * footprint(source)
     # The CPU gathers its statistics one element at a time, but vectorises the backward pass.
     kind = "batch norm" if job.is_backward and not job.on_gpu else "batch statistics"
-    return [Kernel(kind, moved, operands * elements * (1 + idle))]
+    return [Kernel(kind, moved, operands * elements * (1 + idle if by_planes or not job.on_gpu else 0.4))]
 
 
 @by_family("norm")
@@ -119,3 +120,13 @@ def _pooling(job: Job) -> list[Kernel]:
     results = outputs[0].numel() if outputs else 0
     fill = footprint(outputs[0]) if outputs and job.is_backward else 0
     return [Kernel("pooling", traffic(job.call) + fill, job.other_flops + results * _WINDOW_START)]
+
+
+@by_name("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d")
+def _interpolation(job: Job) -> list[Kernel]:
+    """On a GPU each pixel has one thread, which goes through all the batch and channels alone."""
+    source = job.call[0]
+    if not job.on_gpu or is_channels_last(source):
+        return _pooling(job)
+    in_turn = source.shape[:2].numel() * job.device.multiprocessors
+    return [*_pooling(job), Kernel("serial", 0, in_turn, launches=0)]
