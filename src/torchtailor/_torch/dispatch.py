@@ -17,7 +17,7 @@ import torch
 from torch import _C
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from torchtailor._torch.schema import Op, is_composite
+from torchtailor._torch.schema import Op, has_kernel, is_composite
 
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -50,6 +50,11 @@ class _SharedFallback:
             if self._users == 0:
                 library = self._registration.enter_context(torch.library._scoped_library("_", "IMPL"))
                 library.fallback(_fallback, _SPARE_NAME)
+                # `nn.Parameter` and `as_subclass` give a class to these ops' results, and can only do so if
+                # Python has not seen them.
+                aten = self._registration.enter_context(torch.library._scoped_library("aten", "IMPL"))
+                for name in ("detach", "alias"):
+                    aten.impl(name, torch.library.fallthrough_kernel, _SPARE_NAME)
                 self._registration.enter_context(higher_order_ops_pass_through(_SPARE_KEY))
             self._users += 1
 
@@ -85,7 +90,10 @@ def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def _needs_decomposing(op: Op, args: tuple[Any, ...]) -> bool:
     # Autograd's key does this as a rule, but `inference_mode` skips that key.
-    return is_composite(op) and not any(isinstance(arg, torch.Tensor) and arg.is_nested for arg in args)
+    return is_composite(op) and not any(
+        isinstance(arg, torch.Tensor) and (arg.is_nested or (arg.is_cuda and has_kernel(op, "CUDA")))
+        for arg in args
+    )
 
 
 def _fallback(op: Op, /, *args: Any, **kwargs: Any) -> Any:

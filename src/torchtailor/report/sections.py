@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from torchtailor.records.profile import Phases, ProfileRecord, StepSummary
+from torchtailor.report import measured
 from torchtailor.report.modules import module_tree, top_modules
 from torchtailor.report.terminal import bullets, columns, plain, stack
 from torchtailor.report.verdict import verdict
@@ -21,9 +22,12 @@ def profile_view(profile: ProfileRecord, depth: int | None = None) -> Renderable
         [
             heading(profile),
             totals(profile),
+            measured.rates(profile),
+            measured.ranks(profile),
             memory(profile),
             verdict(profile),
             module_tree(profile, depth),
+            measured.latencies(profile, depth),
             top_modules(profile),
             bullets(
                 "Uncounted: these ops have no rule, so the totals omit them", profile.uncounted, "yellow"

@@ -1,0 +1,268 @@
+"""Watching a real run: autograd's graph, compiled code, tensor subclasses, and changes that are no op."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import _C, Tensor, UntypedStorage, nn
+from torch.nn.modules import module as module_hooks
+from torch.utils import _python_dispatch
+from torch.utils.hooks import RemovableHandle
+
+from torchtailor._torch import dispatch
+from torchtailor._torch.dispatch import Handler, current_handler
+from torchtailor._torch.schema import Op
+
+_PLAIN = (Tensor, nn.Parameter)
+_thread = threading.local()
+
+backward_id = _C._current_graph_task_id
+"""Of the backward pass that this thread is in, or -1."""
+
+keeping_versions = torch.autograd._unsafe_preserve_version_counter
+"""Writes to these tensors inside the block do not invalidate graphs that saved them."""
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run it when this backward pass ends: after DDP's and FSDP's own callbacks, which are queued later."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, _C._FunctionBase)
+
+
+@functools.cache
+def _saved_fields(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What a node keeps for backward, still packed by any hooks: nothing is recomputed or fetched."""
+    kept = []
+    for name in _saved_fields(type(node)):  # type: ignore[arg-type]
+        with contextlib.suppress(RuntimeError):  # its backward has run
+            field = getattr(node, name)
+            kept += [saved.data for saved in (field if isinstance(field, tuple) else (field,)) if saved]
+    return kept
+
+
+def is_attached(handle: RemovableHandle) -> bool:
+    return handle.hooks_dict_ref() is not None
+
+
+@contextlib.contextmanager
+def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
+    """`hook(module, args, kwargs, output)`, or after an exception `hook(module, args, None)`."""
+    with module_hooks.register_module_forward_hook(hook, with_kwargs=True, always_call=True) as handle:
+        try:
+            yield
+        finally:
+            module_hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)  # the handle forgets this one
+
+
+def is_rewritten_below(tensors: list[Tensor]) -> bool:
+    """Whether a dispatch mode or a subclass, such as DTensor, will turn an op into others."""
+    return _C._len_torch_dispatch_stack() > 0 or any(
+        type(tensor) not in _PLAIN and _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+        for tensor in tensors
+    )
+
+
+def run_below(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run such an op, and show the tap the plain ones that it becomes."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    if any(hasattr(mode, "_mode_key") for mode in modes):  # torch is tracing, and nothing really runs
+        return op(*args, **kwargs)
+    with _beneath(len(modes)):
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _beneath(count: int) -> Iterator[None]:
+    def under_the_rest(action: Callable[[], object]) -> None:
+        modes = [_python_dispatch._pop_mode() for _ in range(count)]
+        action()
+        for mode in reversed(modes):
+            _python_dispatch._push_mode(mode)
+
+    under_the_rest(lambda: _python_dispatch._push_mode(dispatch._TapMode()))
+    try:
+        yield
+    finally:
+        under_the_rest(_python_dispatch._pop_mode)
+
+
+def set_tap_open(is_open: bool) -> None:
+    """Autograd undoes this after each node. Unlike `untapped`, compiled code cannot tell it from no tap."""
+    if dispatch.tap_is_invisible():
+        _C._dispatch_tls_set_dispatch_key_included(dispatch._SPARE_KEY, is_open)
+        if is_open and not torch.is_inference_mode_enabled():
+            _thread.opened_outside_inference = True
+
+
+@contextlib.contextmanager
+def loose_tap(handler: Handler, one_thread: bool) -> Iterator[None]:
+    """A tap that need not nest with the user's `with` blocks. `one_thread` keeps backward on this thread."""
+    was_inference, threaded = torch.is_inference_mode_enabled(), _C._is_multithreading_enabled()
+    _thread.opened_outside_inference = not was_inference
+    try:
+        with _switched_tap(handler) if dispatch.tap_is_invisible() else dispatch.tap(handler):
+            _C._set_multithreading_enabled(threaded and not one_thread)
+            yield
+    finally:
+        if not torch.is_inference_mode_enabled():
+            _C._set_multithreading_enabled(threaded or was_inference)
+        elif _thread.opened_outside_inference:
+            _outlive_inference_mode(threaded or was_inference)
+
+
+@contextlib.contextmanager
+def _switched_tap(handler: Handler) -> Iterator[None]:
+    """`tap` puts back all the dispatch keys that it found, though the user's may have changed since."""
+    outer = current_handler()
+    with dispatch._shared_fallback:
+        dispatch.set_handler(handler)
+        set_tap_open(True)
+        try:
+            yield
+        finally:
+            set_tap_open(False)
+            dispatch.set_handler(outer)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """The wrappers of `torch.func` have none."""
+    return _C._has_storage(tensor) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+class _Straggler:
+    """The handler of a tap that has ended. Its first op outside `inference_mode` closes it for good."""
+
+    def __init__(self, threaded: bool) -> None:
+        self._threaded = threaded
+
+    def __call__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_inference_mode_enabled():
+            set_tap_open(False)
+            _C._set_multithreading_enabled(self._threaded)
+            dispatch.set_handler(None)
+        return op(*args, **kwargs)
+
+
+@functools.cache
+def _keep_fallback() -> None:
+    dispatch._shared_fallback.__enter__()
+
+
+def _outlive_inference_mode(threaded: bool) -> None:
+    """On leaving, it restores the dispatch keys that it began with. The tap's key must find a kernel then."""
+    if dispatch.tap_is_invisible():
+        _keep_fallback()
+        dispatch.set_handler(_Straggler(threaded))
+
+
+class Watcher(Protocol):
+    """A tap's handler that is also told of what happens outside the dispatcher."""
+
+    def resized(self, storage: UntypedStorage) -> None: ...
+
+    def compiled(self, function: Any, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[None]: ...
+
+
+def current_watcher() -> Watcher | None:
+    handler: Any = current_handler()
+    return handler if hasattr(handler, "resized") else None
+
+
+def _resize(storage: UntypedStorage, size: int) -> Any:
+    """FSDP frees and regrows its gathered weights this way."""
+    result = _C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+    if watcher := current_watcher():
+        watcher.resized(storage)
+    return result
+
+
+class _CompiledCalls(threading.local):
+    """Stands in for the function with which every compiled callable turns Dynamo on and, last, off."""
+
+    def __init__(self, original: Callable[[Any], Any]) -> None:
+        self._original = original
+        self._frame: Any = None
+        self._call = contextlib.ExitStack()
+
+    def __call__(self, callback: Any) -> Any:
+        frame = sys._getframe(1)
+        if frame is self._frame:
+            self._frame = None
+            self._call.close()
+        elif self._frame is None and callback is not None and frame.f_code.co_name == "compile_wrapper":
+            self._begin(frame)
+        return self._original(callback)
+
+    def _begin(self, frame: Any) -> None:
+        if watcher := current_watcher():
+            call = (frame.f_locals[name] for name in ("fn", "args", "kwargs"))
+            self._call.enter_context(watcher.compiled(*call))
+            self._frame = frame
+
+
+def module_behind(function: Any) -> nn.Module | None:
+    """The module that a function given to `torch.compile` calls, or is a method of."""
+    function = inspect.unwrap(function, stop=lambda f: isinstance(f, nn.Module) or inspect.ismethod(f))
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+class _Patches:
+    """They are process-wide, so they stand while any thread is watching."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        dynamo: Any = importlib.import_module("torch._dynamo.eval_frame")
+        with self._lock:
+            if self._users == 0:
+                self._replace(UntypedStorage, "resize_", _resize)
+                self._replace(dynamo, "_maybe_set_eval_frame", _CompiledCalls(dynamo._maybe_set_eval_frame))
+                # It only decides whether compiled modules warn of global hooks, and ours stand aside.
+                self._replace(module_hooks, "_has_any_global_hook", lambda: False)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+    def _replace(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+
+watching = _Patches()
+"""While it is entered, a tap's handler that is a `Watcher` gets its calls."""
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_so_far() -> int:
+    """Equal on ranks that are at the same place in their program."""
+    with contextlib.suppress(RuntimeError, AttributeError):  # only some backends count
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    return 0

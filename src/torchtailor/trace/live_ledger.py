@@ -1,0 +1,85 @@
+"""The ledger of a real run, which has no end and whose storages can change size."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchtailor._torch.live import has_storage
+from torchtailor._torch.storage import dense_parts, storage_key
+from torchtailor.trace.attribution import Scope
+from torchtailor.trace.ledger import Block, Kind, Ledger
+
+
+class LiveLedger(Ledger):
+    """It counts the memory of one device."""
+
+    def __init__(self, place: torch.device) -> None:
+        super().__init__()
+        self.sees_all = True
+        """False once compiled code has run: a storage that we did not see allocated may then be new."""
+        self._place = place
+        self._met: list[int] = []
+        self._carried = 0
+
+    def use(self, storage: UntypedStorage, kind: Kind = "inputs") -> Block:
+        """A stranger counts from now on, since a loader's worker may just have made it. See `drain`."""
+        block = self.find(storage)
+        if block is not None:
+            return block
+        if storage.device != self._place:
+            return Block(0, kind)
+        if self.sees_all:
+            self._met.append(len(self.events))
+        block = Block(storage.nbytes(), kind if self.sees_all else "activations")
+        self.events.append((block, block.nbytes))
+        self._watch(storage, block)
+        return block
+
+    def allocate(self, storage: UntypedStorage, kind: Kind, scope: Scope, op: int) -> None:
+        if storage_key(storage) in self._alive:
+            self.resize(storage)
+        elif storage.device == self._place:
+            super().allocate(storage, kind, scope, op)
+
+    def resize(self, storage: UntypedStorage) -> None:
+        """Follow a storage whose size may have changed. The new memory is taken before the old is freed."""
+        old = self.find(storage)
+        if old is not None and old.nbytes != storage.nbytes():
+            new = Block(storage.nbytes(), old.kind, old.scope, old.op)
+            self._watch(storage, new)
+            self.events.append((new, new.nbytes))
+            self._release(old)
+
+    def label(self, tensors: Iterable[Tensor], kind: Kind, *, are_old: bool = False) -> None:
+        """Say what these tensors are. If they `are_old`, any that we have not met were there all along."""
+        for tensor in tensors:
+            for part in (
+                () if torch.nn.parameter.is_lazy(tensor) else filter(has_storage, dense_parts(tensor))
+            ):
+                storage = part.untyped_storage()
+                if storage.device == self._place:
+                    (Ledger.use(self, storage) if are_old else self.use(storage)).kind = kind
+
+    def label_inputs(self, tensors: Iterable[Tensor]) -> None:
+        """A batch that the loop made would pass for activations."""
+        parts = (part for tensor in tensors if tensor.grad_fn is None for part in dense_parts(tensor))
+        for part in filter(has_storage, parts):
+            block = self.use(part.untyped_storage())
+            block.kind = "inputs" if block.kind in ("activations", "temporary") else block.kind
+
+    def drain(self) -> tuple[Ledger, list[Block]]:
+        """Hand over the events so far, and the residents that the last `drain` did not know of."""
+        self.withdraw_reuse()
+        past = Ledger()
+        past.events, self.events = self.events, []
+        past.residents, met, self._met = self.residents, self._met, []
+        for index in met:
+            block = past.events[index][0]
+            if block.is_alive:  # no passing batch, then
+                past.events[index] = block, 0
+                past.residents.append(block)
+        newcomers = past.residents[self._carried :]
+        self.residents = past.blocks_after(len(past.events))
+        self._carried, self.sees_all = len(self.residents), True
+        return past, newcomers
