@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchtailor.hardware.devices import Device
     from torchtailor.loading import load
     from torchtailor.ops.custom import register_op
+    from torchtailor.passes.checkpoint import checkpoint
     from torchtailor.passes.plan import Plan
     from torchtailor.passes.split import split
     from torchtailor.profiling.callback import ProfilerCallback
@@ -36,6 +37,7 @@ __all__ = [
     "TailorError",
     "activation_size",
     "annotate",
+    "checkpoint",
     "estimate",
     "load",
     "max_size",
@@ -60,6 +62,7 @@ _HOMES = {
     "TailorError": "errors",
     "activation_size": "graph.costs.sizes",
     "annotate": "graph.costs.annotate",
+    "checkpoint": "passes.checkpoint",
     "estimate": "profiling.estimate",
     "load": "loading",
     "max_size": "profiling.max_size",

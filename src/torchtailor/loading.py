@@ -8,6 +8,7 @@ from torchtailor.records.files import StrPath, read_json
 
 # Each class has a `FORMAT`. It is imported on demand: a plan needs torch, and a profile does not.
 _CLASSES = {
+    "checkpoint-plan": "torchtailor.passes.checkpoint.plan:CheckpointPlan",
     "profile": "torchtailor.report.profile:Profile",
     "split-plan": "torchtailor.passes.split.plan:SplitPlan",
 }

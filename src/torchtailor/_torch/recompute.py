@@ -1,0 +1,60 @@
+"""What recomputation needs of autograd's insides: its saving hooks, version counters and dispatch modes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from torchtailor._torch.intercept import Intercept
+
+SavingHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+PARAMETER_TABLE = "_parameters"
+
+
+class InterceptAll(Intercept):
+    """Also hands over `cond`, flex attention and their kin, which a plain mode refuses."""
+
+    supports_higher_order_operators = True
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def saving_hooks() -> SavingHooks:
+    """How autograd would pack and unpack a tensor that is saved now."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) or (unchanged, unchanged)
+
+
+def noticing_saves(notice: Callable[[Tensor], None]) -> saved_tensors_hooks:
+    """Tell `notice` of each saved tensor, and leave the saving to the hooks in force."""
+    pack, unpack = saving_hooks()
+
+    @functools.wraps(pack)  # torch, and our own attribution, know a checkpoint's hook by its attributes
+    def noticing(tensor: Tensor) -> Any:
+        notice(tensor)
+        return pack(tensor)
+
+    return saved_tensors_hooks(noticing, unpack)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versioned_alias(tensor: Tensor) -> Tensor:
+    """A detached alias that shares the version counter, even when it is made below autograd."""
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):  # type: ignore[attr-defined]
+        return tensor.detach()
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version follows that of `tensor`, without keeping its memory alive."""
+    witness = tensor.detach()
+    if not witness.is_inference():
+        witness.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return witness

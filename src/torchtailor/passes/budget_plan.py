@@ -1,0 +1,96 @@
+"""The base of the plans that keep a budget on one device."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from torchtailor.errors import PlanError
+from torchtailor.passes.fingerprint import require_match
+from torchtailor.passes.guard import Context, Replan, Setup, guarded
+from torchtailor.passes.plan import Plan
+from torchtailor.passes.twin import Model
+from torchtailor.passes.verify import Trial, verify
+from torchtailor.profiling.step import Loss, OptimizerFactory, Step
+from torchtailor.records.budget import Terms
+from torchtailor.records.plan import Verification
+
+
+class BudgetPlan(Plan):
+    """Its record has `terms`."""
+
+    terms: Terms
+
+    @abstractmethod
+    def _setup(self) -> Setup:
+        """For the call that was planned."""
+
+    @abstractmethod
+    def _replan(self) -> Replan:
+        """For any other."""
+
+    def _allowances(self) -> dict[str, bool]:
+        """What may differ from the original, as fields of `Trial`."""
+        return {}
+
+    def _made_for(self, step: Step) -> Self:
+        """Remember what no file can hold, for as long as this object lives."""
+        vars(self)["_context"] = Context(self.before, step.loss, step.optimizer, step.device)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_context"}
+
+    def _context_with(self, loss: Loss | None, optimizer: str | OptimizerFactory | None) -> Context:
+        known: Context = vars(self).get("_context") or Context(self.before)
+        return Context(self.before, loss or known.loss, optimizer or known.optimizer, known.device)
+
+    def apply(  # type: ignore[override]
+        self, model: Model, *, loss: Loss | None = None, optimizer: str | OptimizerFactory | None = None
+    ) -> Model:
+        """A model of the same class, on the same weights, that keeps the budget. `model` stays as it was.
+
+        Called with other shapes or in another mode, it plans again. For that, a plan from a file can be given
+        the `loss` and `optimizer` that it was made with.
+
+        Raises:
+            PlanError: if the plan was made for another model.
+        """
+        require_match(self.model, model)
+        return guarded(model, self.terms, self._setup(), self._replan(), self._context_with(loss, optimizer))
+
+    def verify(  # type: ignore[override]
+        self,
+        model: nn.Module,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        loss: Loss | None = None,
+        optimizer: str | OptimizerFactory | None = None,
+        tolerance: float | None = None,
+    ) -> Verification:
+        """Really run the planned step with and without the plan, and put all state back.
+
+        Args:
+            loss: with `optimizer`, those that the plan was made with, if it comes from a file.
+            tolerance: the largest error, as a share of a tensor's largest value. By default it suits the dtype.
+
+        Raises:
+            PlanError: if outputs, gradients or buffers differ, or the real peak is above the budget.
+        """
+        step, context = self.before.step, self._context_with(loss, optimizer)
+        if step.optimizer and not (context.optimizer or hasattr(torch.optim, step.optimizer)):
+            raise PlanError(f"This plan was made with the optimizer {step.optimizer}. Pass it as optimizer=.")
+        trial = Trial(
+            train=step.train,
+            loss=context.loss,
+            optimizer=context.optimizer or step.optimizer,
+            accumulate=step.accumulate,
+            autocast=getattr(torch, step.autocast) if step.autocast else None,
+            budget=self.terms.budget,
+            tolerance=tolerance,
+            **self._allowances(),
+        )
+        return verify(model, self.apply(model, loss=loss, optimizer=optimizer), args, kwargs, trial)

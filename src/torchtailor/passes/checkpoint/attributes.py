@@ -1,0 +1,139 @@
+"""The Python state of a block, so that a second run sees what the first saw and leaves no trace."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchtailor._torch.recompute import PARAMETER_TABLE
+from torchtailor._torch.storage import is_wrapper
+
+_ATOMS = {type(None), bool, int, float, str, bytes}
+_HOLDERS = (nn.Module, types.SimpleNamespace, UserDict, UserList)
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "torchtailor"}
+_Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+
+
+@functools.cache
+def _holds_user_state(cls: type) -> bool:
+    if issubclass(cls, _HOLDERS):
+        return True
+    return (
+        not issubclass(cls, (type, types.ModuleType)) and cls.__module__.partition(".")[0] not in _LIBRARIES
+    )
+
+
+class _TensorAt(int):
+    """A place in `Attributes.tensors`."""
+
+
+class Attributes:
+    """The contents of every container that a module reaches: flags, counters, caches, buffers and hooks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.tensors: list[Tensor] = []
+        """The caller takes these over, and supplies them again to `rewound`."""
+        self._contents: list[tuple[_Container, Any]] = []
+        self._with_tensors: set[int] = set()
+        self._seen: dict[int, Any] = {}
+        self._pending: list[Any] = [module]
+        while self._pending:
+            self._open(self._pending.pop())
+        self._seen.clear()
+
+    @contextlib.contextmanager
+    def rewound(self, tensors: list[Tensor]) -> Iterator[None]:
+        present = [(container, _copy(container)) for container, _ in self._contents]
+        try:
+            for container, past in self._contents:
+                has_tensors = id(container) in self._with_tensors
+                _fill(container, _mapped(past, functools.partial(_resolve, tensors)) if has_tensors else past)
+            yield
+        finally:
+            for container, contents in present:
+                _fill(container, contents)
+
+    def _open(self, holder: Any) -> None:
+        if isinstance(holder, (dict, list, set, deque)):
+            self._note(holder)
+        if _holds_user_state(type(holder)) and hasattr(holder, "__dict__"):
+            if isinstance(holder, nn.Module):
+                self._leave_sharded_weights(holder)
+            self._note(vars(holder))
+
+    def _leave_sharded_weights(self, module: nn.Module) -> None:
+        """FSDP swaps them as backward goes, and counts on finding what it put there."""
+        table = vars(module).get(PARAMETER_TABLE)
+        if isinstance(table, dict) and any(
+            is_wrapper(weight) for weight in table.values() if weight is not None
+        ):
+            self._seen[id(table)] = table
+
+    def _note(self, container: _Container) -> None:
+        contents = _copy(container)
+        if contents:
+            self._met_tensor = False
+            contents = _mapped(contents, self._refer)
+            if self._met_tensor:
+                self._with_tensors.add(id(container))
+        self._contents.append((container, contents))
+
+    def _refer(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if type(value) is tuple:
+            items = tuple(map(self._refer, value))
+            return value if _same(items, value) else items
+        if isinstance(value, Tensor):
+            self._met_tensor = True
+            if id(value) not in self._seen:
+                self._seen[id(value)] = _TensorAt(len(self.tensors))
+                self.tensors.append(value)
+            return self._seen[id(value)]
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._pending.append(value)
+        return value
+
+
+def _resolve(tensors: list[Tensor], value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_resolve(tensors, item) for item in value)
+    return tensors[value] if type(value) is _TensorAt else value
+
+
+def _copy(container: _Container) -> Any:
+    return dict(container.items()) if isinstance(container, dict) else list(container)
+
+
+def _mapped(contents: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(contents, dict):
+        return {key: convert(value) for key, value in contents.items()}
+    return list(map(convert, contents))
+
+
+def _same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and list(map(id, first)) == list(map(id, second))
+
+
+def _fill(container: _Container, contents: Any) -> None:
+    """Through the base classes' methods, since a subclass may forbid writes."""
+    if not (container or contents):
+        return
+    if isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        if not _same(container, contents):
+            base.clear(container)
+        elif _same(container.values(), contents.values()):
+            return
+        for key, value in contents.items():
+            base.__setitem__(container, key, value)
+    elif not _same(container, contents):
+        base = next(cls for cls in (list, set, deque) if isinstance(container, cls))
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, contents)

@@ -1,0 +1,209 @@
+"""One call of a block under `torch.utils.checkpoint`, such that running it twice has the effects of once."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from torchtailor._torch.recompute import InterceptAll, noticing_saves, saving_hooks, unchanged, version_of
+from torchtailor.errors import PlanError
+from torchtailor.passes.checkpoint.draws import Draws
+from torchtailor.passes.checkpoint.recording import Arguments, Keywords, Recording
+from torchtailor.passes.checkpoint.replay import Diverged, Replay, Rerun
+from torchtailor.passes.checkpoint.sources import hand_over
+from torchtailor.passes.checkpoint.start import Start
+from torchtailor.passes.switchboard import pinned
+from torchtailor.trace.nesting import tensors_inside
+
+
+class Observer(Protocol):
+    """The planner, while it tries a block on ghosts."""
+
+    def note(self) -> Any:
+        """What to remember of the op that has just run."""
+
+    def finished(
+        self, name: str, recording: Recording, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None: ...
+
+
+class Spoiled(PlanError):
+    """A block cannot run again as it first did. The planner learns this from ghosts, and plans around it."""
+
+    def __init__(self, name: str, reason: str, copying_helps: bool) -> None:
+        super().__init__(name, reason, copying_helps)
+        self.name, self.reason, self.copying_helps = name, reason, copying_helps
+
+    def __str__(self) -> str:
+        return (
+            f"{repr(self.name) if self.name else 'The model'} cannot be recomputed: {self.reason}. "
+            "Avoid that, or make the plan from a step that does the same."
+        )
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """A wrapper for a module's `forward`, which keeps only its inputs and the results in `keep`."""
+
+    name: str
+    keep: Mapping[str, int] = field(default_factory=dict)
+    """By label, the most bytes that each may have."""
+    copies_inputs: bool = False
+    """For a block whose inputs are changed in place after it has returned."""
+    takes_over: bool = False
+    """Keep no input that the previous block can recompute."""
+    hands_over: bool = False
+    observer: Observer | None = None
+
+    def __call__(
+        self, module: nn.Module, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return _eagerly()(self, module, forward, args, kwargs)
+
+
+def _run_checkpointed(
+    settings: Recompute, module: nn.Module, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+) -> Any:
+    start = Start(module, args, kwargs, takes_over=settings.takes_over)
+    call = _Call(settings, forward, start, (args, kwargs))
+    # The empty tensor tells torch whose autocast state to restore. `Draws` restores more generators than it.
+    anchor = torch.empty(0, device=next(iter(start.accelerators), "cpu"))
+    output = checkpoint(call, anchor, use_reentrant=False, preserve_rng_state=False)
+    call.conclude(output)
+    return output
+
+
+@functools.cache
+def _eagerly() -> Callable[..., Any]:
+    """Made on first use, because it imports the compiler."""
+    return torch.compiler.disable(_run_checkpointed)
+
+
+class _Complete(Exception):
+    """The second run has produced all that backward needs."""
+
+
+class _Call:
+    """The function that torch runs in the forward pass, and again when backward needs what it saved."""
+
+    def __init__(
+        self,
+        settings: Recompute,
+        forward: Callable[..., Any],
+        start: Start,
+        first: tuple[Arguments, Keywords],
+    ) -> None:
+        self._settings, self._forward, self._start = settings, forward, start
+        self._first: tuple[Arguments, Keywords] | None = first
+        note = settings.observer.note if settings.observer else None
+        self._recording = Recording(settings.keep, start.accelerators, start.restorable, note)
+        self._same_wrappers = pinned()
+        self._kept_versions: dict[int, list[int]] | None = None
+
+    def __call__(self, anchor: Tensor) -> Any:
+        if self._first is None:
+            return self._run_again()
+        (args, kwargs), self._first = self._first, None
+        recording = self._recording
+        with noticing_saves(recording.notice_save), InterceptAll(recording.run), _no_cached_casts():
+            return self._run(args, kwargs)
+
+    def _run(self, args: Arguments, kwargs: Keywords) -> Any:
+        output = self._forward(*args, **kwargs)
+        if self._settings.hands_over:
+            for tensor in tensors_inside(output):
+                hand_over(tensor)
+        return output
+
+    def conclude(self, output: Any) -> None:
+        settings, recording = self._settings, self._recording
+        recording.finish()
+        if settings.observer:
+            settings.observer.finished(settings.name, recording, self._start.inputs, tensors_inside(output))
+        self._start.settle(recording, copies_inputs=settings.copies_inputs)
+        self._kept_versions = {key: list(map(version_of, kept)) for key, kept in recording.kept.items()}
+
+    def _run_again(self) -> None:
+        self._check()
+        try:
+            saved = self._saved_tensors(self._intact_results())
+        except Diverged:
+            saved = None
+        pack = saving_hooks()[0]
+        for tensor in self._saved_tensors(None) if saved is None else saved:
+            pack(tensor)
+
+    def _check(self) -> None:
+        name = self._settings.name
+        if self._kept_versions is None:
+            raise Spoiled(name, "it takes a gradient inside its forward pass", copying_helps=False)
+        if changed := self._start.changed(self._recording):
+            reason = "a tensor that it read was changed in place before the backward pass"
+            raise Spoiled(name, reason, copying_helps=all(changed))
+
+    def _intact_results(self) -> dict[int, Tensor]:
+        """Taken for good: a second backward pass recomputes everything."""
+        kept, self._recording.kept = self._recording.kept, {}
+        versions = self._kept_versions or {}
+        return {
+            key: views[0] for key, views in kept.items() if list(map(version_of, views)) == versions.get(key)
+        }
+
+    def _saved_tensors(self, kept: dict[int, Tensor] | None) -> list[Tensor]:
+        """Run the block as it first ran. Without `kept`, take no shortcut."""
+        tape, saved = self._recording.tape, []
+        inputs = self._start.fetch()  # it may recompute earlier blocks
+        copies = {key: old.before.clone() for key, old in self._recording.overwritten.items()}
+        replay = None if kept is None else Replay(tape, kept, copies)
+        if replay and replay.leaves_out_nothing:
+            replay = None
+
+        def collect(tensor: Tensor) -> Tensor:
+            if replay:
+                replay.check_save(tensor)
+            saved.append(tensor.detach())
+            if len(saved) >= tape.saves:
+                raise _Complete
+            return saved[-1]
+
+        with (
+            self._start.rewound(inputs) as (args, kwargs),
+            self._same_draws(),
+            self._same_wrappers(),
+            _no_cached_casts(),
+            contextlib.suppress(_Complete),
+            saved_tensors_hooks(collect, unchanged),
+            InterceptAll((replay or Rerun(copies)).run),
+        ):
+            self._run(args, kwargs)
+        result, saved = saved[: tape.saves], []
+        return result
+
+    @contextlib.contextmanager
+    def _same_draws(self) -> Iterator[None]:
+        first = self._recording.draws
+        present = Draws(self._start.accelerators, first.own)
+        first.restore()
+        try:
+            yield
+        finally:
+            present.restore()
+
+
+@contextlib.contextmanager
+def _no_cached_casts() -> Iterator[None]:
+    """Autocast's cache would keep the cast weights, and make the two runs differ."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

@@ -1,0 +1,84 @@
+"""Which modules are worth recomputing, read from a trace of the model as it is."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from torchtailor.profiling.summary import Trace
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+# As shares of all that autograd saves. A block is recomputed at once, so a large one would set the peak.
+_LARGE, _DOMINANT = 0.1, 0.6
+_WORTHWHILE_PART = 0.03
+_LAYERS_IN_A_STACK = 3
+
+
+class Outline:
+    """The tree of the modules that run."""
+
+    def __init__(self, model: nn.Module, trace: Trace) -> None:
+        self._modules = dict(model.named_modules())
+        self._names = {id(module): name for name, module in self._modules.items()}
+        self._trace = trace
+        self._saved: Counter[str] = Counter()
+        for block, scope in trace.saved.items():
+            self._saved.update(dict.fromkeys(scope.owners, block.nbytes))
+        self._ops: Counter[str] = Counter()
+        work = (op.scope for op in trace.ops if op.phase == "forward" and op.facts.counts.family != "view")
+        for scope, count in Counter(work).items():
+            self._ops.update(dict.fromkeys(scope.owners, count))
+
+    def blocks(self) -> list[str]:
+        """Modules that do not contain one another: the layers of the model's stacks, and what lies between."""
+        if isinstance(self._modules[""], torch.jit.ScriptModule):
+            return []
+        return list(self._divide("")) or [""]
+
+    def parts(self, name: str) -> list[str]:
+        """The children that can free something by being recomputed."""
+        least = _WORTHWHILE_PART * self._saved[name]
+        return [
+            child for child in self._children(name) if self._saved[child] > least and self._ops[child] > 1
+        ]
+
+    def _divide(self, name: str) -> Iterator[str]:
+        children = list(self._children(name))
+        kinds = Counter(map(self._trace.modules.get, children))
+        for child in children:
+            is_layer = kinds[self._trace.modules[child]] >= _LAYERS_IN_A_STACK
+            if not is_layer and self._is_too_large(child):
+                yield from self._divide(child)
+            else:
+                yield child
+
+    def _is_too_large(self, name: str) -> bool:
+        saved, total = self._saved[name], self._saved[""]
+        is_divisible = 2 * sum(self._saved[child] for child in self._children(name)) > saved
+        return is_divisible and (
+            saved > _DOMINANT * total or (saved > _LARGE * total and self._has_stack(name))
+        )
+
+    def _has_stack(self, name: str) -> bool:
+        """Whether it holds a container with two composite modules of one class."""
+        containers = (module for module in self._modules[name].modules() if isinstance(module, _CONTAINERS))
+        for container in containers:
+            classes = [
+                type(child) for child in container.children() if next(child.children(), None) is not None
+            ]
+            if len(set(classes)) < len(classes):
+                return True
+        return False
+
+    def _children(self, name: str) -> Iterator[str]:
+        """Those that are called, looking through containers that are not."""
+        for module in self._modules[name].children():
+            child = self._names[id(module)]
+            # A shared module belongs to its first name, and a twin shares TorchScript with the original.
+            if child.rpartition(".")[0] != name or isinstance(module, torch.jit.ScriptModule):
+                continue
+            if self._trace.calls[child]:
+                yield child
+            else:
+                yield from self._children(child)

@@ -1,0 +1,149 @@
+"""The options of each stage, from surveys: their memory as it was traced, and the time of what runs again."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.checkpoint.keeping import Keeper, Keeping
+from torchtailor.passes.checkpoint.solver import Option
+from torchtailor.passes.checkpoint.survey import SeenCall
+from torchtailor.passes.checkpoint.tape import Tape
+from torchtailor.records.checkpoint import Kept, Recomputation, Recomputed
+
+_MOST_OPTIONS = 14
+_LONGEST_SEGMENT = 16
+# The Python that checkpointing adds, over both runs. A GPU's queue hides most of it.
+_SECONDS_PER_CALL, _SECONDS_PER_STEP, _SECONDS_PER_VIEW = 1e-3, 90e-6, 30e-6
+_SEEN_BY_A_GPU = 0.25
+
+
+class _Point(NamedTuple):
+    """One choice of what a module keeps, over all its calls."""
+
+    forward_bytes: int
+    backward_bytes: int
+    seconds: float
+    block: Recomputed
+
+
+class Pricer:
+    """Solves each kind of block once."""
+
+    def __init__(self, device: Device) -> None:
+        self._share = _SEEN_BY_A_GPU if device.backend == "cuda" else 1.0
+        self._frontiers: dict[Hashable, list[Keeping]] = {}
+
+    def options(self, measured: Option, calls: dict[str, list[SeenCall]], *, may_keep: bool) -> list[Option]:
+        """For a stage that was measured with these modules keeping nothing. That is the first option."""
+        ladders = [self._ladder(name, seen, may_keep) for name, seen in calls.items() if seen]
+        overhead = sum(self.overhead(call.tape) for seen in calls.values() for call in seen)
+        return [
+            dataclasses.replace(
+                measured,
+                seconds=overhead + sum(point.seconds for point in points),
+                forward_kept=measured.forward_kept + sum(point.forward_bytes for point in points),
+                backward_kept=measured.backward_kept + sum(point.backward_bytes for point in points),
+                forward_peak=measured.forward_peak + sum(point.forward_bytes for point in points),
+                action=Recomputation(tuple(point.block for point in points)),
+            )
+            for points in _thinned(list(_climb(ladders)))
+        ]
+
+    def overhead(self, tape: Tape) -> float:
+        return self._share * (
+            _SECONDS_PER_CALL + _SECONDS_PER_STEP * len(tape.steps) + _SECONDS_PER_VIEW * tape.views
+        )
+
+    def _ladder(self, name: str, calls: list[SeenCall], may_keep: bool) -> list[_Point]:
+        keepers = [Keeper(call.tape, step_seconds(call.tape), call.returned) for call in calls]
+        if (key := keepers[0].key()) not in self._frontiers and may_keep:
+            self._frontiers[key] = keepers[0].frontier()
+        frontier = self._frontiers[key] if may_keep else [keepers[0].evaluate(())]
+        return [_point(name, calls, keepers, keeping) for keeping in frontier]
+
+
+def step_seconds(tape: Tape) -> list[float]:
+    return [step.note.facts.time.seconds for step in tape.steps]
+
+
+def _point(name: str, calls: list[SeenCall], keepers: list[Keeper], first: Keeping) -> _Point:
+    """What the results that suit the first call give in all of them."""
+    tape = calls[0].tape
+    results = [tape.results[storage] for storage in sorted(first.kept)]
+    keep = tuple(Kept(r.label, r.nbytes, _below(name, tape.steps[r.made].note.scope.path)) for r in results)
+    most = {kept.label: kept.nbytes for kept in keep}
+    keepings = [first] + [
+        keeper.evaluate([n for n, r in enumerate(call.tape.results) if r.nbytes <= most.get(r.label, -1)])
+        for call, keeper in zip(calls[1:], keepers[1:], strict=True)
+    ]
+    forward_bytes = sum(
+        call.tape.results[storage].nbytes
+        for call, keeping in zip(calls, keepings, strict=True)
+        for storage in keeping.kept - call.escaped
+    )
+    nbytes, seconds = sum(each.nbytes for each in keepings), sum(each.seconds for each in keepings)
+    return _Point(forward_bytes, nbytes, seconds, Recomputed(name, keep))
+
+
+def _below(block: str, path: str) -> str:
+    return "" if path == block else path.removeprefix(f"{block}.")
+
+
+def _climb(ladders: list[list[_Point]]) -> Iterator[list[_Point]]:
+    """A point of each ladder; at each turn the one that gains most time for its bytes goes up a rung."""
+    rungs = [0] * len(ladders)
+
+    def gain(index: int) -> float:
+        here, *above = ladders[index][rungs[index] :]
+        gains = ((here.seconds - p.seconds) / max(p.backward_bytes - here.backward_bytes, 1) for p in above)
+        return max(gains, default=-float("inf"))
+
+    for _ in range(sum(map(len, ladders)) - len(ladders) + 1 if ladders else 0):
+        yield [ladder[rung] for ladder, rung in zip(ladders, rungs, strict=True)]
+        rungs[max(range(len(ladders)), key=gain)] += 1
+
+
+def _thinned(choices: list[list[_Point]]) -> list[list[_Point]]:
+    """Drop, one by one, the choice that is nearest in bytes to the next and faster one."""
+    sizes = [sum(point.backward_bytes for point in choice) for choice in choices]
+    while len(choices) > _MOST_OPTIONS:
+        index = min(range(1, len(sizes) - 1), key=lambda index: sizes[index + 1] - sizes[index])
+        del choices[index], sizes[index]
+    return choices
+
+
+class Link(NamedTuple):
+    """A stage of one block, as a member of a segment."""
+
+    name: str
+    handed_bytes: int
+    """Of the inputs that the previous stage can recompute."""
+    seconds: float
+    """To run it whole, once more."""
+    recomputed: Option
+    """It keeps only its inputs."""
+
+
+def segments(links: Sequence[Link | None], inner: Sequence[Option]) -> Iterator[Option]:
+    """The segments that start at the first link. When one runs again, its members follow `inner`."""
+    forward_kept = backward_kept = forward_peak = backward_peak = rebuilt = 0
+    seconds, names, blocks = 0.0, (), ()
+    for link, within in itertools.islice(zip(links, inner, strict=True), _LONGEST_SEGMENT):
+        if link is None or (names and not link.handed_bytes):
+            return
+        alone, handed = link.recomputed, link.handed_bytes if names else 0
+        forward_peak = max(forward_peak, forward_kept + alone.forward_peak)
+        forward_kept += alone.forward_kept - handed
+        backward_kept += alone.backward_kept - handed
+        last = within if within.action else alone
+        backward_peak = max(backward_peak, rebuilt + last.backward_peak)
+        names += (link.name,)
+        if len(names) > 1:
+            action = Recomputation((*blocks, *last.action.blocks), (names,))
+            kept = max(forward_kept, 0), max(backward_kept, 0)
+            yield Option(seconds + last.seconds, *kept, forward_peak, backward_peak, len(names), action)
+        rebuilt += max(within.backward_kept, alone.backward_kept)
+        seconds += link.seconds + within.seconds
+        blocks += within.action.blocks if within.action else ()

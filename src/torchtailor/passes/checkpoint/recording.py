@@ -1,0 +1,249 @@
+"""Watches a block's ops in the forward pass: their dataflow, what they overwrite, and the results to keep."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchtailor._torch.recompute import version_of, versioned_alias
+from torchtailor._torch.schema import Op, parameters, returns
+from torchtailor._torch.storage import storage_key
+from torchtailor.ops.call import tensors_in
+from torchtailor.ops.effects import written_arguments
+from torchtailor.passes.checkpoint.draws import Draws, TorchDraws
+from torchtailor.passes.checkpoint.storages import copy_storage, is_plain, plain_parts
+from torchtailor.passes.checkpoint.tape import Layout, Result, Step, Tape, Value
+from torchtailor.trace.traits import traits_of
+
+aten = torch.ops.aten
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+# Python may read a result this small through `tolist`, which is no op.
+_MOST_READ_BY_PYTHON = 16
+_REBINDING = {"aten.set_", "aten.resize_", "aten.resize_as_"}
+
+
+class Habits(NamedTuple):
+    """What we need to know of an op, whatever its arguments."""
+
+    label: str
+    is_view: bool
+    is_foreign: bool
+    """We cannot tell what else it does."""
+    is_random: bool
+    hides_dataflow: bool
+    may_write: bool
+
+
+@functools.cache
+def habits_of(op: Op) -> Habits:
+    if not isinstance(op, Op):  # a higher-order op
+        return Habits(str(op), False, True, True, hides_dataflow=True, may_write=False)
+    traits = traits_of(op)
+    names = {parameter.name for parameter in parameters(op)}
+    label = traits.name.removeprefix("aten.").strip("_")
+    return Habits(
+        # Which attention kernel runs depends on the device and the mask.
+        label="attention" if label.startswith("scaled_dot_product") else label,
+        is_view=traits.is_view or traits.is_marker,
+        is_foreign=op.namespace != "aten",
+        is_random=traits.is_random,
+        hides_dataflow=traits.name in _REBINDING
+        or (traits.written not in ((), (0,)) and op.namespace == "aten"),
+        may_write=bool(traits.written) or "running_mean" in names,
+    )
+
+
+def operands(args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    found = [value for value in args if isinstance(value, Tensor)]
+    return found + tensors_in([*(v for v in args if isinstance(v, (list, tuple))), *kwargs.values()])
+
+
+class Dataflow:
+    """Numbers the storages that a run of a block allocates."""
+
+    def __init__(self) -> None:
+        self.values: weakref.WeakKeyDictionary[UntypedStorage, Value] = weakref.WeakKeyDictionary()
+
+    def signature(self, op: Op, tensors: list[Tensor]) -> tuple[Hashable, list[Value | None]]:
+        """And the value of each tensor, or `None` for one from outside the block."""
+        found = [self.values.get(t.untyped_storage()) if is_plain(t) else None for t in tensors]
+        return (op, *found, *(tensor.shape for tensor in tensors)), found
+
+
+class Overwritten(NamedTuple):
+    storage: UntypedStorage
+    before: Tensor
+    """A flat copy."""
+
+
+class Recording(Dataflow):
+    """Runs the ops of one forward call of a block, and fills its tape."""
+
+    def __init__(
+        self,
+        keep: Mapping[str, int],
+        accelerators: Collection[torch.device],
+        restorable: Collection[int],
+        note: Callable[[], Any] | None,
+    ) -> None:
+        """The storages with the keys in `restorable` need no copy before they are overwritten."""
+        super().__init__()
+        self.tape = Tape()
+        self.draws = Draws(accelerators)
+        self.kept: dict[int, list[Tensor]] = {}
+        """For each storage, the result, and then the views of it that count their versions apart."""
+        self.outsiders: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        """For each older storage that the block used, a tensor on it and that tensor's version."""
+        self.overwritten: dict[int, Overwritten] = {}
+        self.written: set[int] = set()
+        self._keep, self._accelerators, self._restorable, self._note = keep, accelerators, restorable, note
+        self._counts: Counter[str] = Counter()
+        self._read_by_python: list[int] = []
+
+    def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        habits, tensors = habits_of(op), operands(args, kwargs)
+        signature, values = self.signature(op, tensors)
+        for tensor, value in zip(tensors, values, strict=True):
+            if value is None:
+                self._meet(tensor)
+        self.tape.is_opaque |= habits.hides_dataflow
+        is_hidden = not torch.is_grad_enabled() and op is not aten.detach.default
+        if is_hidden:
+            self._expose_all()
+        if habits.is_view:
+            return self._run_view(op, args, kwargs, values)
+        changed, changes_outsider = (
+            self._prepare_writes(op, args, kwargs) if habits.may_write else ([], False)
+        )
+        generators = (
+            [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
+            if habits.is_random
+            else []
+        )
+        for generator in generators:
+            self.draws.include(generator)
+        result = op(*args, **kwargs)
+        must_run = is_hidden or habits.is_foreign or changes_outsider or bool(generators)
+        step = Step(signature, tuple(filter(None, values)), (), None, must_run)
+        self._add(step, habits, tensors, changed, result)
+        return result
+
+    def notice_save(self, tensor: Tensor) -> None:
+        tape = self.tape
+        tape.saves, tape.length = tape.saves + 1, len(tape.steps)
+        if is_plain(tensor) and (value := self.values.get(tensor.untyped_storage())):
+            tape.wanted.add(value)
+        else:
+            self._meet(tensor)
+
+    def finish(self) -> None:
+        results = self.tape.results
+        self.tape.wanted.update(Value(storage, results[storage].finished) for storage in self._read_by_python)
+        used = self.tape.schedule(self.kept).kept if self.kept else frozenset()
+        self.kept = {storage: self.kept[storage] for storage in used}
+
+    def version_when_met(self, tensor: Tensor) -> int:
+        """Of a plain tensor from outside, before the block could change it."""
+        return self.outsiders.get(storage_key(tensor.untyped_storage()), (None, version_of(tensor)))[1]
+
+    def escaped(self) -> set[int]:
+        """The block's storages that are still alive."""
+        return {value.storage for value in self.values.values()}
+
+    def preserve(self, tensor: Tensor) -> None:
+        """Copy the storage of a plain tensor from outside, unless its first value is safe already."""
+        storage = tensor.untyped_storage()
+        key = storage_key(storage)
+        if key not in self.written and key not in self._restorable:
+            self.overwritten[key] = Overwritten(storage, copy_storage(tensor))
+        self.written.add(key)
+
+    def _meet(self, tensor: Tensor) -> None:
+        self.tape.is_opaque |= not is_plain(tensor)
+        for part in plain_parts(tensor):
+            key = storage_key(part.untyped_storage())
+            if key not in self.outsiders:
+                self.outsiders[key] = weakref.ref(tensor), version_of(tensor)
+
+    def _expose_all(self) -> None:
+        """Grad mode is off in a custom Function, whose kernels may read or write anything without an op."""
+        for value in self.values.values():
+            self.tape.wanted.add(value)
+            self.tape.results[value.storage].can_keep = False
+
+    def _run_view(self, op: Op, args: Arguments, kwargs: Keywords, values: list[Value | None]) -> Any:
+        result = op(*args, **kwargs)
+        self.tape.views += 1
+        if values and values[0]:
+            if op is aten.detach.default:  # on its way to NumPy, perhaps
+                self.tape.wanted.add(values[0])
+            elif values[0].storage in self.kept and not any(returns(op)):
+                self.kept[values[0].storage] += map(versioned_alias, tensors_in(result))
+        return result
+
+    def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> tuple[list[UntypedStorage], bool]:
+        """The block's own storages that the op changes, and whether it changes any other."""
+        named = {
+            parameter.name: value for parameter, value in zip(parameters(op), args, strict=False)
+        } | kwargs
+        own, changes_outsider = [], False
+        for name in written_arguments(op, named):
+            for part in (part for tensor in tensors_in(named.get(name)) for part in plain_parts(tensor)):
+                if part.untyped_storage() in self.values:
+                    own.append(part.untyped_storage())
+                    continue
+                changes_outsider = True
+                if name == "out":  # it is only written, as FSDP's gathered weights are
+                    self.written.add(storage_key(part.untyped_storage()))
+                self.preserve(part)
+        return own, changes_outsider
+
+    def _add(
+        self, step: Step, habits: Habits, inputs: list[Tensor], changed: list[UntypedStorage], result: Any
+    ) -> None:
+        tape, index = self.tape, len(self.tape.steps)
+        label = f"{habits.label}#{self._counts[habits.label]}"
+        self._counts[habits.label] += 1
+        for storage in changed:
+            number = self.values[storage].storage
+            self.values[storage], tape.results[number].finished = Value(number, index), index
+            step.writes += (number,)
+        is_in_place = bool(inputs) and result is inputs[0]
+        outputs = () if is_in_place else result if isinstance(result, tuple) else (result,)
+        is_data = not any(tensor.requires_grad for tensor in inputs)
+        numbers = tuple(
+            self._allocated(output, f"{label}.{position}" if position else label, step, is_data)
+            for position, output in enumerate(outputs)
+        )
+        step.writes += tuple(number for number in numbers if number is not None)
+        step.returns = None if is_in_place else numbers if isinstance(result, tuple) else numbers[0]
+        if habits.is_random and not step.must_run:
+            step.draws = TorchDraws(self._accelerators)
+        step.note = self._note and self._note()
+        tape.steps.append(step)
+
+    def _allocated(self, output: Any, label: str, step: Step, is_data: bool) -> int | None:
+        """The number of a new storage. An op with any other kind of result has to run again."""
+        if not (isinstance(output, Tensor) and is_plain(output)):
+            step.must_run |= output is not None
+            self.tape.is_opaque |= bool(tensors_in(output))
+            return None
+        storage, tape = output.untyped_storage(), self.tape
+        if storage in self.values or output.storage_offset():
+            tape.is_opaque = True
+            return None
+        number, index = len(tape.results), len(tape.steps)
+        layout = Layout(output.shape, output.stride(), output.dtype, output.device)
+        tape.results.append(Result(label, storage.nbytes(), layout, index, index, not step.must_run))
+        self.values[storage] = Value(number, index)
+        if is_data or not output.is_floating_point() or output.numel() <= _MOST_READ_BY_PYTHON:
+            self._read_by_python.append(number)
+        if storage.nbytes() <= self._keep.get(label, -1):
+            self.kept[number] = [versioned_alias(output)]
+        return number

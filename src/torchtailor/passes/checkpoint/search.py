@@ -1,0 +1,240 @@
+"""The least recomputation that keeps a budget. The solver proposes, and an estimate of the result decides."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torchtailor.errors import TraceError
+from torchtailor.passes.budget import needed
+from torchtailor.passes.checkpoint.block import Spoiled
+from torchtailor.passes.checkpoint.blocks import Outline
+from torchtailor.passes.checkpoint.options import Link, Pricer, segments, step_seconds
+from torchtailor.passes.checkpoint.solver import Chain, Option, peak_of, seconds_of
+from torchtailor.passes.checkpoint.stages import measure, stages_of
+from torchtailor.passes.checkpoint.survey import SeenCall, Survey, handed_bytes
+from torchtailor.passes.checkpoint.wrappers import stacked, wrappers_of
+from torchtailor.passes.switchboard import Wrappers, wrapped
+from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.step import Step
+from torchtailor.profiling.summary import Trace, summarise
+from torchtailor.records.checkpoint import Recomputation, Recomputed, TradeOff
+
+# Which levels of modules are checkpointed: 0 is the blocks, 1 their parts, 2 the parts of those.
+_BLOCKS = (0,)
+_DEEPER = ((1,), (0, 1), (0, 1, 2))
+# They each cost a trace, and pay only in this lowest share of what the blocks alone can span.
+_TIGHT = 0.15
+_MOST_PROPOSALS = 6
+_NEGLIGIBLE = 0.005
+_TRADE_OFFS = (0.75, 0.5, 0.3, 0.15, 0.0)
+
+
+class Solution(NamedTuple):
+    recomputation: Recomputation
+    trace: Trace
+    needed: int
+    added_seconds: float
+    """By the solver's count, which includes checkpointing's own Python."""
+
+
+class Checkpointer:
+    """Plans for one step. `base` are the wrappers of other passes, which go inside ours."""
+
+    def __init__(self, step: Step, base: Wrappers | None = None, before: Trace | None = None) -> None:
+        self._step, self._base = step, base or {}
+        self.obstacles: list[str] = []
+        """Why some modules cannot be recomputed."""
+        self._copying: set[str] = set()
+        self._unsuitable: set[str] = set()
+        self._traces: dict[Recomputation, Trace] = {}
+        self.before = before or self._trace(Recomputation())
+        self._unchanged = Solution(Recomputation(), self.before, needed(self.before), 0.0)
+        self._pricer = Pricer(step.device)
+        self._variants: dict[tuple[int, ...], list[list[Option]]] = {}
+        self._links: list[Link | None] = []
+        self._chains: dict[bool, tuple[Chain, int]] = {}
+
+    def search(self, limit: int | None) -> Solution:
+        """The fastest plan within `limit`; for `None`, or if there is none, the one that needs least."""
+        if not self._step.train or (limit is not None and self._unchanged.needed <= limit):
+            return self._unchanged
+        return (None if limit is None else self._within(limit)) or self._lowest
+
+    def forecast(self, limit: int | None) -> TradeOff:
+        """What the solver expects of `search`, with no estimate of the result and no nested blocks."""
+        unchanged = TradeOff(self._unchanged.needed, self.seconds)
+        if not self._step.train or (limit is not None and unchanged.peak <= limit):
+            return unchanged
+        chain, lowest = self._chain(deep=False)
+        path = chain.fastest(max((limit or 0) - self._room(lowest), lowest)) or []
+        return TradeOff(peak_of(path) + self._room(lowest), self.seconds + self._added_seconds(path))
+
+    def point(self, solution: Solution) -> TradeOff:
+        return TradeOff(max(solution.trace.ledger.levels()), self.seconds + solution.added_seconds)
+
+    def trade_offs(self) -> list[TradeOff]:
+        """Only if the search had to weigh any."""
+        if not self._chains:
+            return []
+        chain, lowest = self._chains[max(self._chains)]
+        highest = self._peak
+        paths = (chain.fastest(int(lowest + share * (highest - lowest))) for share in _TRADE_OFFS)
+        found = (TradeOff(peak_of(path), self.seconds + self._added_seconds(path)) for path in paths if path)
+        return list(dict.fromkeys([TradeOff(highest, self.seconds), *found]))
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        seconds = summarise(self.before).seconds
+        return seconds.total if seconds else 0.0
+
+    @functools.cached_property
+    def _peak(self) -> int:
+        return max(self.before.ledger.levels())
+
+    def _room(self, peak: int) -> int:
+        return (self._unchanged.needed - self._peak) * peak // self._peak
+
+    def _within(self, limit: int) -> Solution | None:
+        chain, lowest = self._chain(deep=False)
+        if limit < lowest + _TIGHT * (self._peak - lowest):
+            chain, lowest = self._chain(deep=True)
+        negligible = _NEGLIGIBLE * (self._peak - lowest)
+        bound, best, misses = limit - self._room(limit), None, 0
+        for _ in range(_MOST_PROPOSALS):
+            if (path := chain.fastest(bound)) is None:
+                break
+            found = self._try(path)
+            corrected = peak_of(path) + limit - found.needed
+            if found.needed > limit:
+                if best:
+                    break
+                bound, misses = int(corrected - negligible * (2**misses - 1)), misses + 1
+            elif misses or corrected < bound + negligible:
+                return found
+            else:  # the solver's model was too cautious
+                best, bound = found, corrected
+        return best
+
+    @functools.cached_property
+    def _lowest(self) -> Solution:
+        """The same whatever was asked before, so that a `BudgetError`'s minimum succeeds."""
+        chain, lowest = self._chain(deep=True)
+        negligible = _NEGLIGIBLE * (self._peak - lowest)
+        best = self._try(chain.fastest(int(lowest + negligible / 2)) or [])
+        if best.needed - self._room(lowest) > lowest + 2 * negligible:  # the model errs here: ask around
+            bounds = (lowest, lowest + 4 * negligible, lowest + 12 * negligible)
+            paths = [chain.fastest(int(bound)) for bound in bounds]
+            paths += [[options[0] for options in variant] for variant in self._variants.values()]
+            best = min([best, *(self._try(path) for path in paths if path)], key=lambda found: found.needed)
+        return best if best.needed < self._unchanged.needed else self._unchanged
+
+    def _try(self, path: Sequence[Option]) -> Solution:
+        actions: list[Recomputation] = [option.action for option in path if option.action]
+        recomputation = Recomputation(
+            tuple(block for action in actions for block in action.blocks),
+            tuple(segment for action in actions for segment in action.segments),
+        )
+        recomputation, trace = self._attempt(recomputation)
+        return Solution(recomputation, trace, needed(trace), self._added_seconds(path))
+
+    def _added_seconds(self, path: Sequence[Option]) -> float:
+        return seconds_of(path) * self._step.accumulate
+
+    @functools.cached_property
+    def _outline(self) -> Outline:
+        return Outline(self._step.model, self.before)
+
+    @functools.cached_property
+    def _stages(self) -> list[tuple[str, ...]]:
+        return stages_of(self.before, self._outline.blocks())
+
+    def _chain(self, *, deep: bool) -> tuple[Chain, int]:
+        """And its lowest bound."""
+        if deep not in self._chains:
+            plain = measure(self.before, self._stages)
+            variants = [self._variant(levels, plain) for levels in (_BLOCKS, *(_DEEPER if deep else ()))]
+            inner = [plain, *([options[0] for options in variant] for variant in variants)]
+            stages = [
+                [
+                    option,
+                    *(each for variant in variants for each in variant[index] if each.action),
+                    *(each for within in inner for each in segments(self._links[index:], within[index:])),
+                ]
+                for index, option in enumerate(plain)
+            ]
+            chain = Chain(stages)
+            self._chains[deep] = chain, chain.lowest_bound()
+        return self._chains[deep]
+
+    def _variant(self, levels: tuple[int, ...], plain: list[Option]) -> list[list[Option]]:
+        """Each stage's options when these levels are checkpointed. The first keeps least."""
+        if levels in self._variants:
+            return self._variants[levels]
+        found = [[option] for option in plain]
+        calls: dict[str, list[SeenCall]] = {}
+        if any(self._level(blocks, levels[-1]) for blocks in self._stages):
+            names = [
+                [name for level in levels for name in self._level(blocks, level)] for blocks in self._stages
+            ]
+            trace, calls = self._survey(name for own in names for name in own)
+            for index, measured in enumerate(measure(trace, self._stages)):
+                own = {name: calls[name] for name in names[index] if calls.get(name)}
+                found[index] = self._pricer.options(measured, own, may_keep=len(levels) == 1) or found[index]
+        if levels == _BLOCKS:
+            self._links = [self._link(index, options[0], calls) for index, options in enumerate(found)]
+        self._variants[levels] = found
+        return found
+
+    def _level(self, blocks: Sequence[str], level: int) -> Sequence[str]:
+        for _ in range(level):
+            blocks = [part for block in blocks for part in self._outline.parts(block)]
+        return blocks
+
+    def _link(self, index: int, recomputed: Option, calls: dict[str, list[SeenCall]]) -> Link | None:
+        names, previous = self._stages[index], self._stages[index - 1]
+        if len(names) != 1 or not recomputed.action:
+            return None
+        tape = calls[names[0]][0].tape
+        handed = handed_bytes(calls, previous[0], names[0]) if len(previous) == 1 else 0
+        return Link(names[0], handed, sum(step_seconds(tape)) + self._pricer.overhead(tape), recomputed)
+
+    def _survey(self, names: Iterable[str]) -> tuple[Trace, dict[str, list[SeenCall]]]:
+        survey = Survey()
+        try:
+            _, trace = self._attempt(Recomputation(tuple(map(Recomputed, names))), survey)
+        except TraceError as error:
+            self.obstacles.append(str(error))
+            return self.before, {}
+        return trace, survey.calls_in(trace)
+
+    def _attempt(self, wanted: Recomputation, survey: Survey | None = None) -> tuple[Recomputation, Trace]:
+        """Trace it, amended for the modules that turn out to need copies or to be beyond recomputing."""
+        while True:
+            blocks = tuple(block for block in wanted.blocks if block.module not in self._unsuitable)
+            runs = tuple(run for run in wanted.segments if self._unsuitable.isdisjoint(run))
+            names = {*(block.module for block in blocks), *(name for run in runs for name in run)}
+            amended = Recomputation(blocks, runs, tuple(sorted(names & self._copying)))
+            try:
+                return amended, self._trace(amended, survey)
+            except TraceError as error:
+                if not isinstance(error.__cause__, Spoiled) or error.__cause__.name not in names:
+                    raise
+                self._learn(error.__cause__, names)
+
+    def _learn(self, spoiled: Spoiled, names: set[str]) -> None:
+        """Modules of one class are taken to behave alike, which saves a trace for each."""
+        kinds = self.before.modules
+        alike = {name for name in names if kinds[name].kind == kinds[spoiled.name].kind}
+        if spoiled.copying_helps and spoiled.name not in self._copying:
+            self._copying |= alike
+        else:
+            self._unsuitable |= alike
+            self.obstacles.append(f"{spoiled.name!r} cannot be recomputed: {spoiled.reason}.")
+
+    def _trace(self, recomputation: Recomputation, survey: Survey | None = None) -> Trace:
+        if survey or recomputation not in self._traces:
+            wrappers = stacked(self._base, wrappers_of(recomputation, survey))
+            model = wrapped(self._step.model, stacked(wrappers, {"": [survey]} if survey else {}))
+            self._traces[recomputation] = trace_step(dataclasses.replace(self._step, model=model))
+        return self._traces[recomputation]

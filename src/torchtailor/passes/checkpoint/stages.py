@@ -1,0 +1,90 @@
+"""Cuts a step into a chain of stages, and reads each one's memory from a trace."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from torchtailor.passes.checkpoint.solver import Option
+from torchtailor.profiling.summary import Trace
+from torchtailor.trace.attribution import Scope
+
+Place = TypeVar("Place")
+
+
+def stages_of(trace: Trace, blocks: Iterable[str]) -> list[tuple[str, ...]]:
+    """The blocks of each stage: one, or several whose calls interleave. The first and last stages have none."""
+    owner = functools.cache(functools.partial(_owner, {name: name for name in blocks}))
+    spans: dict[str, tuple[int, int]] = {}
+    for index in _last_micro_batch(trace)[0]:
+        if (name := owner(trace.ops[index].scope)) is not None:
+            spans[name] = spans.get(name, (index,))[0], index
+    stages: list[tuple[str, ...]] = [()]
+    end = -1
+    for name, (first, last) in spans.items():
+        if first < end:
+            stages[-1] += (name,)
+        else:
+            stages.append((name,))
+        end = max(end, last)
+    return [*stages, ()]
+
+
+def measure(trace: Trace, stages: Sequence[tuple[str, ...]]) -> list[Option]:
+    """How each stage ran in this trace, apart from its time."""
+    forward, backward = _windows(trace, stages)
+    levels = trace.ledger.levels()
+    in_stages = [index for index, stage in forward.items() if stage < len(stages) - 1]
+    forward_kept = _kept(trace, forward, len(stages), max(in_stages, default=min(forward)))
+    backward_kept = _kept(trace, forward, len(stages), min(backward, default=max(forward)))
+
+    def peaks(window: dict[int, int], kept: list[int]) -> list[int]:
+        below, found = [0, *itertools.accumulate(kept)], [0] * len(stages)
+        for index, stage in window.items():
+            found[stage] = max(found[stage], levels[trace.ops[index].events] - below[stage])
+        return found
+
+    forward_peaks, backward_peaks = peaks(forward, forward_kept), peaks(backward, backward_kept)
+    # The optimizer's step comes after all else, when nothing is kept.
+    rest = (levels[op.events] for op in trace.ops if op.phase == "optimizer")
+    backward_peaks[0] = max(backward_peaks[0], levels[0], max(rest, default=0))
+    return [
+        Option(0.0, *figures)
+        for figures in zip(forward_kept, backward_kept, forward_peaks, backward_peaks, strict=True)
+    ]
+
+
+def _owner(places: Mapping[str, Place], scope: Scope) -> Place | None:
+    return next((places[name] for name in scope.owners if name in places), None)
+
+
+def _last_micro_batch(trace: Trace) -> tuple[range, range]:
+    """Its forward and its backward ops. The trace's micro-batches after the second are copies of that."""
+    ends = [index + 1 for index, op in enumerate(trace.ops) if op.phase == "backward"]
+    forward_ops = [index for index, op in enumerate(trace.ops) if op.phase == "forward"]
+    length, skipped = len(forward_ops) // trace.step.accumulate, min(trace.step.accumulate - 1, 1)
+    first, last = forward_ops[skipped * length], forward_ops[(skipped + 1) * length - 1]
+    following = forward_ops[(skipped + 1) * length :]
+    return range(first, last + 1), range(last + 1, following[0] if following else max(ends, default=last + 1))
+
+
+def _windows(trace: Trace, stages: Sequence[tuple[str, ...]]) -> tuple[dict[int, int], dict[int, int]]:
+    """The stage of each forward op and of each backward op. What lies between blocks goes with the last one."""
+    places = {name: number for number, names in enumerate(stages) for name in names}
+    owner = functools.cache(functools.partial(_owner, places))
+    forward_ops, backward_ops = _last_micro_batch(trace)
+    owners = [owner(trace.ops[index].scope) or 0 for index in forward_ops]
+    tail = max((position + 1 for position, stage in enumerate(owners) if stage), default=0)
+    last = len(stages) - 1
+    forward = [*itertools.accumulate(owners[:tail], max), *[last] * (len(owners) - tail)]
+    backward = itertools.accumulate((owner(trace.ops[index].scope) or last for index in backward_ops), min)
+    return dict(zip(forward_ops, forward, strict=True)), dict(zip(backward_ops, backward, strict=True))
+
+
+def _kept(trace: Trace, forward: dict[int, int], count: int, op: int) -> list[int]:
+    """For each stage, the bytes that its forward pass allocated and that are alive at this op."""
+    kept = [0] * count
+    for block in trace.ledger.blocks_after(trace.ops[op].events):
+        if block.op in forward and block.kind != "temporary":
+            kept[forward[block.op]] += block.nbytes
+    return kept

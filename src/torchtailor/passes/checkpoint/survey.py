@@ -1,0 +1,93 @@
+"""Tries recomputation on ghosts, and notes what each call of a block did."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchtailor._torch.autograd import running_node
+from torchtailor._torch.dispatch import current_handler
+from torchtailor._torch.recompute import version_of
+from torchtailor.passes.checkpoint.recording import Recording
+from torchtailor.passes.checkpoint.storages import is_plain, key_of
+from torchtailor.passes.checkpoint.tape import Tape
+from torchtailor.profiling.summary import Trace
+from torchtailor.trace.ledger import Block, Ledger
+from torchtailor.trace.recorder import TracedOp
+
+
+@dataclass(frozen=True)
+class SeenCall:
+    tape: Tape
+    """Each step's `note` is its `TracedOp`."""
+    returned: frozenset[int]
+    escaped: frozenset[int]
+    """The storages that outlive the call even if nothing is kept: its outputs, and what it put in a cache."""
+    inputs: frozenset[Block]
+    """Those that it holds: of one that it changes in place, it holds a copy."""
+    from_last: dict[Block, str]
+    """The inputs that another block returned, and that nothing has changed since."""
+
+
+# Not on the survey, since a trace rewinds all that the model can reach.
+_CALLS: weakref.WeakKeyDictionary[Ledger, dict[str, list[SeenCall]]] = weakref.WeakKeyDictionary()
+
+
+class Survey:
+    """An `Observer` of blocks, and a wrapper of the whole model that tells micro-batches apart."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[int, tuple[weakref.ref[Tensor], int, str]] = {}
+
+    def __call__(self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        _CALLS[_recorder().ledger] = defaultdict(list)
+        return forward(*args, **kwargs)
+
+    def calls_in(self, trace: Trace) -> dict[str, list[SeenCall]]:
+        """Those of the last micro-batch."""
+        return _CALLS[trace.ledger]
+
+    def note(self) -> TracedOp:
+        return _recorder().ops[-1]  # type: ignore[no-any-return]
+
+    def finished(self, name: str, recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if running_node() is not None:  # an enclosing block is running again
+            return
+        ledger = _recorder().ledger
+        blocks = [(t, block) for t in inputs if is_plain(t) and (block := ledger.find(t.untyped_storage()))]
+        returned = (recording.values.get(t.untyped_storage()) for t in outputs if is_plain(t))
+        seen = SeenCall(
+            tape=recording.tape,
+            returned=frozenset(value.storage for value in returned if value),
+            escaped=frozenset(recording.escaped()),
+            inputs=frozenset(block for t, block in blocks if key_of(t) not in recording.written),
+            from_last={
+                block: maker for t, block in blocks if (maker := self._maker(t, recording)) is not None
+            },
+        )
+        _CALLS[ledger][name].append(seen)
+        self._outputs |= {id(t): (weakref.ref(t), version_of(t), name) for t in outputs}
+
+    def _maker(self, tensor: Tensor, recording: Recording) -> str | None:
+        reference, version, name = self._outputs.get(id(tensor), (None, None, None))
+        if reference is None or reference() is not tensor:
+            return None
+        return name if recording.version_when_met(tensor) == version else None
+
+
+def _recorder() -> Any:
+    return current_handler()
+
+
+def handed_bytes(calls: dict[str, list[SeenCall]], giver: str, taker: str) -> int:
+    """What `taker` need not keep if `giver` recomputes it. A skip connection keeps its tensor anyway."""
+    if len(calls[giver]) != 1 or len(calls[taker]) != 1:
+        return 0
+    call = calls[taker][0]
+    handed = {block for block, maker in call.from_last.items() if maker == giver}
+    others = (other.inputs for seen in calls.values() for other in seen if other is not call)
+    held_elsewhere = call.inputs.intersection(block for inputs in others for block in inputs & handed)
+    return sum(block.nbytes for block in handed - held_elsewhere)
