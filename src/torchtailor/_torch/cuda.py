@@ -48,22 +48,20 @@ def intercepting(interceptors: Mapping[Op, Interceptor]) -> Iterator[None]:
 
     The caller must keep two threads from doing so at once.
     """
-    owner = dispatch.current_handler()
+    owner, active = id(dispatch.current_handler()), dict(interceptors)
 
-    def kernel_for(op: Op, interceptor: Interceptor) -> Callable[..., Any]:
-        def kernel(keys: _C.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-            proceed = functools.partial(op.redispatch, keys & _BELOW_AUTOCAST)
-            with _C.DisableTorchFunction():
-                if dispatch.current_handler() is owner and not _is_below_tap():
-                    return interceptor(proceed, *args, **kwargs)
-                return proceed(*args, **kwargs)
-
-        return kernel
+    def kernel(op: Op, keys: _C.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(op.redispatch, keys & _BELOW_AUTOCAST)
+        with _C.DisableTorchFunction():
+            if id(dispatch.current_handler()) == owner and not _is_below_tap():
+                return active[op](proceed, *args, **kwargs)
+            return proceed(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
+        stack.callback(active.clear)  # torch keeps the last function registered, and so all that it refers to
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        for op, interceptor in interceptors.items():
-            library.impl(op, kernel_for(op, interceptor), _KEY_NAME, with_keyset=True)
+        for op in interceptors:
+            library.impl(op, functools.partial(kernel, op), _KEY_NAME, with_keyset=True)
         if not _C._dispatch_has_backend_fallback(_KEY):
             others = stack.enter_context(torch.library._scoped_library("_", "IMPL"))
             others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
@@ -90,11 +88,11 @@ def run_whole(op: Op, *args: Any) -> Any:
 @contextlib.contextmanager
 def patched(holder: Any, name: str, interceptor: Interceptor) -> Iterator[None]:
     """Replace a Python function of torch for the current tap only."""
-    owner, original = dispatch.current_handler(), getattr(holder, name)
+    owner, original = id(dispatch.current_handler()), getattr(holder, name)
 
     @functools.wraps(original)
     def gated(*args: Any, **kwargs: Any) -> Any:
-        if dispatch.current_handler() is owner:
+        if id(dispatch.current_handler()) == owner:
             return interceptor(original, *args, **kwargs)
         return original(*args, **kwargs)
 

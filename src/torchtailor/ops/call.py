@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from torchtailor._torch.schema import Op, parameters
+from torchtailor.hardware.specification import Specification
 
 Backend = Literal["cpu", "cuda"]
 
@@ -39,6 +40,8 @@ class Call:
     backend: Backend = "cpu"
     lengths: tuple[int, ...] | None = None
     """When the op ran on nested tensors, which rules see at their padded size: each sequence's length."""
+    device: Specification | None = None
+    """Some of a GPU's kernels size their scratch by its multiprocessors."""
 
     def __getitem__(self, key: str | int) -> Any:
         """An argument by its name or position in the schema, with the default filled in."""

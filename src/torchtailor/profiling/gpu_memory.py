@@ -59,11 +59,12 @@ def place_on_gpu(trace: Trace) -> None:
         block.nbytes = rounded(block.nbytes)
     ledger.events[:] = [(block, _sign(change) * block.nbytes) for block, change in ledger.events]
     workspaces = list(_cublas_workspaces(trace.ops, trace.device))
-    first_step = _first_step(trace, workspaces)
+    step = ledger.events[: max((op.events for op in trace.ops), default=0)]  # the rest is the trace's own end
+    first_step = _first_step(trace, step, workspaces)
     ledger.residents += [block for _, block in workspaces]
 
     context = context_bytes(trace.device)
-    trace.reserved, was_pressed = _replay(first_step, ledger.events, trace.device.memory - context)
+    trace.reserved, was_pressed = _replay(first_step, step, trace.device.memory - context)
     trace.capacity = Capacity(trace.device.memory, context, was_pressed, is_expandable())
 
 
@@ -90,9 +91,9 @@ def _cublas_workspace(device: Specification) -> int:
     return sum(1024 * int(kib) * int(count) for kib, count in parts)
 
 
-def _first_step(trace: Trace, workspaces: list[tuple[int, Block]]) -> Events:
+def _first_step(trace: Trace, step: Events, workspaces: list[tuple[int, Block]]) -> Events:
     """From an empty device. What the steady state starts with comes to be on the way, among other blocks."""
-    residents, events = trace.ledger.residents, list(trace.ledger.events)
+    residents, events = trace.ledger.residents, list(step)
     state = [block for block in residents if block.kind == "optimizer"]
     update = max((op.events for op in trace.ops if op.phase != "optimizer"), default=0)
     while update < len(events) and events[update][1] <= 0:
@@ -113,15 +114,17 @@ def _replay(first_step: Events, step: Events, limit: int) -> tuple[int, bool]:
     """The most that the allocator reserves until it stops growing, and whether it ran short on the way."""
     allocator = new_allocator(limit)
     pieces: dict[Block, Piece] = {}
-    transient = [block for block, change in step if change > 0]
+    made = dict.fromkeys(block for block, change in step if change > 0)
+    # An input that the step lets go of, such as a cache that it extends, is there again for the next.
+    consumed = _allocations(block for block, change in step if change < 0 and block not in made)
     before = -1
-    for events in (first_step, *[step] * (_MOST_STEPS - 1)):
+    for events in (first_step, *[consumed + step] * (_MOST_STEPS - 1)):
         for block, change in events:
             if change > 0:
                 pieces[block] = allocator.allocate(change)
             elif change < 0 and block in pieces:
                 allocator.free(pieces.pop(block))
-        for block in transient:  # gradients, mostly
+        for block in made:  # gradients, mostly
             if block in pieces:
                 allocator.free(pieces.pop(block))
         if allocator.most_reserved == before:

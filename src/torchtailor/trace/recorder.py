@@ -119,7 +119,7 @@ class Recorder:
             torch.is_grad_enabled(),
             *kwargs,
         )
-        call = Call(op, args, kwargs, backend=self.device.backend)
+        call = Call(op, args, kwargs, backend=self.device.backend, device=self.device)
         try:
             call, result = self._run(call, inputs, key)
             call.result = result

@@ -20,7 +20,11 @@ def as_on(device: Specification) -> Iterator[None]:
         yield
         return
     autocast = Autocast()
-    interceptors: dict[Op, Interceptor] = {**layers.SPELLINGS, **attention.spellings(device)}
+    interceptors: dict[Op, Interceptor] = {
+        **layers.SPELLINGS,
+        **recurrent.SPELLINGS,
+        **attention.spellings(device),
+    }
     for op, cast in autocast.interceptors().items():
         interceptors[op] = _chained(cast, interceptors[op]) if op in interceptors else cast
     with intercepting(interceptors), autocast.shared_with_cuda(), foreach_by_default(), cuda_means_here():

@@ -115,7 +115,8 @@ class Autocast:
         if not (is_weight and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
             return value.to(dtype)
         if id(value) not in self._weights:
-            self._weights[id(value)] = value, value.to(dtype)
+            with torch.enable_grad():  # the copy may be used again outside `no_grad`
+                self._weights[id(value)] = value, value.to(dtype)
         return self._weights[id(value)][1]
 
 

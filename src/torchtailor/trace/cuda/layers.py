@@ -69,6 +69,11 @@ def _cudnn_normalises(
     )
 
 
+def _group_norm(proceed: Proceed, data: Tensor, *args: Any) -> Any:
+    """Only the CPU's kernel reads channels last."""
+    return proceed(data.contiguous(), *args)
+
+
 def _softmax(kernel: Op) -> Interceptor:
     """From float16, but not from bfloat16, the kernel widens as it goes."""
 
@@ -108,6 +113,7 @@ def _fused_rms_norm(
 SPELLINGS: dict[Op, Interceptor] = {
     aten.dropout.default: _dropout,
     aten.batch_norm.default: _batch_norm,
+    aten.group_norm.default: _group_norm,
     aten.softmax.int: _softmax(aten._softmax.default),
     aten.log_softmax.int: _softmax(aten._log_softmax.default),
     aten._fused_rms_norm.default: _fused_rms_norm,

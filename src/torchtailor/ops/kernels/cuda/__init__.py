@@ -1,5 +1,5 @@
-"""What CUDA kernels allocate through torch's allocator."""
+"""What CUDA kernels allocate through torch's allocator. Scratch of less than a megabyte is mostly left out."""
 
-from torchtailor.ops.kernels.cuda import norms
+from torchtailor.ops.kernels.cuda import attention, convolution, indexing, layers, recurrent, reductions
 
-__all__ = ["norms"]
+__all__ = ["attention", "convolution", "indexing", "layers", "recurrent", "reductions"]
