@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torchtailor.loading import load
     from torchtailor.ops.custom import register_op
     from torchtailor.passes.checkpoint import checkpoint
+    from torchtailor.passes.chunk import chunk
     from torchtailor.passes.plan import Plan
     from torchtailor.passes.split import split
     from torchtailor.profiling.callback import ProfilerCallback
@@ -38,6 +39,7 @@ __all__ = [
     "activation_size",
     "annotate",
     "checkpoint",
+    "chunk",
     "estimate",
     "load",
     "max_size",
@@ -63,6 +65,7 @@ _HOMES = {
     "activation_size": "graph.costs.sizes",
     "annotate": "graph.costs.annotate",
     "checkpoint": "passes.checkpoint",
+    "chunk": "passes.chunk",
     "estimate": "profiling.estimate",
     "load": "loading",
     "max_size": "profiling.max_size",

@@ -11,6 +11,9 @@ from typer import Argument, Option
 
 from torchtailor.cli.streams import display, foreign_output_to_stderr, tell
 from torchtailor.errors import InputError
+from torchtailor.records.files import write_text
+from torchtailor.report.exports import chrome_trace, modules_csv, ops_csv
+from torchtailor.report.page import profile_page
 from torchtailor.sources.request import Request, parse_input
 from torchtailor.units import parse_dtype
 
@@ -63,6 +66,12 @@ Depth = Annotated[
 Json = Annotated[
     str | None,
     Option("--json", metavar="FILE", help="Also save as JSON. With -, print JSON in place of the table."),
+]
+Html = Annotated[str | None, Option("--html", metavar="FILE", help="Also save as a page with charts.")]
+Csv = Annotated[str | None, Option("--csv", metavar="FILE", help="Also save the modules as CSV.")]
+OpsCsv = Annotated[str | None, Option("--ops-csv", metavar="FILE", help="Also save the ops as CSV.")]
+ChromeTrace = Annotated[
+    str | None, Option("--trace", metavar="FILE", help="Also save the ops as a trace for Perfetto.")
 ]
 
 
@@ -129,21 +138,41 @@ class Output:
     """Where a result goes."""
 
     json: Json = None
+    html: Html = None
+    csv: Csv = None
+    ops_csv: OpsCsv = None
+    trace: ChromeTrace = None
 
     def __post_init__(self) -> None:
         # Fail before the work, not after it.
-        if self.json is not None and self.json != "-":
-            target = Path(self.json)
-            if target.is_dir():
-                raise InputError(f"Cannot write {target}: it is a folder. Give --json a file's name.")
-            if not self.json.startswith("~") and not target.parent.is_dir():
-                raise InputError(f"Cannot write {target}: its folder does not exist.")
+        for name, path in vars(self).items():
+            option = f"--{name.replace('_', '-')}"
+            if path is None or (name, path) == ("json", "-"):
+                continue
+            if path == "-" or Path(path).is_dir():
+                cause = "only --json prints" if path == "-" else "it is a folder"
+                raise InputError(f"Cannot write {path}: {cause}. Give {option} a file's name.")
+            if not path.startswith("~") and not Path(path).parent.is_dir():
+                raise InputError(f"Cannot write {path}: its folder does not exist.")
+            if list(vars(self).values()).count(path) > 1:
+                raise InputError(f"{path} is given for two outputs, and would hold only one.")
 
-    def emit(self, result: Any, view: RenderableType | None = None) -> None:
-        """Save a record that has a `FORMAT`, and show `view`: by default, the record's own."""
+    def emit(self, result: Any, view: RenderableType | None = None, budget: int | None = None) -> None:
+        """Save a profile or a plan, and show `view`: by default, its own. `budget` is drawn on a profile."""
+        self._export(result, budget)
         if self.json == "-":
             print(result.FORMAT.dumps(result), end="", flush=True)
             return
         if self.json is not None:
             result.save(self.json)
         display(view or (result if hasattr(result, "__rich__") else str(result)))
+
+    def _export(self, result: Any, budget: int | None) -> None:
+        profile = getattr(result, "after", result)
+        if self.html is not None and profile is result:
+            write_text(self.html, profile_page(profile, budget))
+        elif self.html is not None:
+            result.html(self.html)
+        for path, write in ((self.csv, modules_csv), (self.ops_csv, ops_csv), (self.trace, chrome_trace)):
+            if path is not None:
+                write_text(path, write(profile))

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchtailor.records.files import Format, StrPath, write_text
 from torchtailor.records.plan import PlanRecord, Verification
-from torchtailor.report.plan import plan_page
+from torchtailor.report.page import notebook_cell, plan_page
 from torchtailor.report.profile import Profile
 from torchtailor.report.terminal import printable, to_text
 from torchtailor.units import format_bytes
@@ -41,7 +41,7 @@ class Plan(PlanRecord, ABC):
         self.FORMAT.save(self, path)
 
     def html(self, path: StrPath) -> None:
-        """Write the explanation as one page that works offline."""
+        """Write the explanation, and memory before and after, as one page that works offline."""
         write_text(path, plan_page(self, self._whole_view(), self._figure()))
 
     def _whole_view(self) -> RenderableType:
@@ -60,6 +60,9 @@ class Plan(PlanRecord, ABC):
             f"<{type(self).__name__} for {printable(self.before.step.model)}: "
             f"peak {format_bytes(self.before.memory.peak)} -> {format_bytes(self.after.memory.peak)}>"
         )
+
+    def _repr_html_(self) -> str:
+        return notebook_cell(str(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

@@ -8,6 +8,7 @@ from torch import nn
 
 from torchtailor.hardware.devices import Device
 from torchtailor.ops.timing import OpTime, overlapped
+from torchtailor.profiling.timeline import holdings, timeline
 from torchtailor.records.profile import (
     Capacity,
     Memory,
@@ -71,6 +72,7 @@ def summarise(trace: Trace) -> Profile:
     levels = trace.ledger.levels()
     times = overlapped([op.facts.time for op in trace.ops])
     modules = _module_costs(trace, times)
+    at_peak = trace.ledger.blocks_after(levels.index(max(levels)))
     whole = modules[""]
     return Profile(
         step=trace.step,
@@ -79,13 +81,15 @@ def summarise(trace: Trace) -> Profile:
         macs=whole.macs,
         flops=whole.flops,
         seconds=whole.seconds,
-        memory=_memory(trace, levels),
+        memory=_memory(trace, at_peak),
         modules=modules,
         ops=tuple(_op_cost(op, time, levels[op.events]) for op, time in zip(trace.ops, times, strict=True)),
         uncounted=tuple(dict.fromkeys(op.facts.name for op in trace.ops if op.facts.counts.family is None)),
         assumptions=tuple(trace.assumptions),
         capacity=trace.capacity,
         peak_flops=_peak_flops(trace),
+        timeline=timeline(trace.ledger, trace.ops),
+        at_peak=holdings(at_peak, trace.ops),
     )
 
 
@@ -113,13 +117,12 @@ def _op_cost(op: TracedOp, time: OpTime, live: int) -> OpCost:
     )
 
 
-def _memory(trace: Trace, levels: list[int]) -> Memory:
-    peak = max(levels)
+def _memory(trace: Trace, at_peak: list[Block]) -> Memory:
     by_kind: dict[str, int] = dict.fromkeys(get_args(Kind), 0)
-    for block in trace.ledger.blocks_after(levels.index(peak)):
+    for block in at_peak:
         by_kind[block.kind] += block.nbytes
     saved = sum(block.nbytes for block in trace.saved)
-    return Memory(peak=peak, **by_kind, saved=saved, reserved=trace.reserved)
+    return Memory(peak=sum(by_kind.values()), **by_kind, saved=saved, reserved=trace.reserved)
 
 
 @dataclass(slots=True)

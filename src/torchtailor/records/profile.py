@@ -42,7 +42,7 @@ class Memory:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The GPU that `Memory.reserved` was predicted for. The step fits if that and `context` are within `total`."""
+    """The GPU that was predicted for. The step fits if `Memory.reserved` and `context` are in `total`."""
 
     total: int
     context: int
@@ -50,6 +50,28 @@ class Capacity:
     releases_cache: bool
     """Whether the allocator runs short, and gives back what it has cached."""
     is_expandable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """The bytes of each kind that are alive at some of the ops, the highest among them."""
+
+    ops: tuple[int, ...]
+    """Indices into `Profile.ops`."""
+    by_kind: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """Storages alike that are alive at the peak. Those older than the step have no module or op."""
+
+    kind: str
+    module: str
+    """With `*` for the layer's number, if they are from several."""
+    op: str
+    shape: Shape | None
+    count: int
+    nbytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,3 +175,6 @@ class ProfileRecord:
     measurement: Measurement | None = None
     """`None` for an estimate."""
     capacity: Capacity | None = None
+    timeline: Timeline | None = None
+    at_peak: tuple[Holding, ...] = ()
+    """The largest holdings first."""

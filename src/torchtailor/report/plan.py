@@ -1,6 +1,5 @@
 """What the reports of all plans share."""
 
-import html
 from collections.abc import Callable
 
 from rich.console import Group, RenderableType
@@ -8,23 +7,8 @@ from rich.text import Text
 
 from torchtailor.records.plan import PlanRecord
 from torchtailor.report.sections import describe_step
-from torchtailor.report.terminal import columns, plain, printable, to_text
+from torchtailor.report.terminal import columns, plain
 from torchtailor.units import format_bytes, format_count, format_seconds
-
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<title>{title}</title>
-<style>
-body {{ margin: 2rem auto; max-width: 64rem; padding: 0 1rem }}
-pre, figure {{ overflow-x: auto; margin: 1rem 0 }}
-</style>
-<pre>{text}</pre>
-<figure>{figure}</figure>
-</html>
-"""
 
 
 def plan_heading(plan: PlanRecord, what: str) -> RenderableType:
@@ -47,9 +31,3 @@ def before_and_after(plan: PlanRecord) -> RenderableType:
     for label, old, new, write in rows:
         table.add_row(label, write(old), write(new), f"{new / old:.2f}x" if old else "")
     return table
-
-
-def plan_page(plan: PlanRecord, view: RenderableType, figure: str = "") -> str:
-    """One offline page. `figure` is markup whose text is already escaped."""
-    title = html.escape(printable(f"Plan for {plan.before.step.model}"))
-    return _PAGE.format(title=title, text=html.escape(to_text(view, width=110)), figure=figure)

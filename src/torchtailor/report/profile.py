@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Self
 
 from rich.console import RenderableType
 
-from torchtailor.records.files import Format, StrPath
+from torchtailor.records.files import Format, StrPath, write_text
 from torchtailor.records.profile import ProfileRecord
+from torchtailor.report.exports import chrome_trace, modules_csv, ops_csv
+from torchtailor.report.page import notebook_cell, profile_page
 from torchtailor.report.sections import profile_view
 from torchtailor.report.terminal import printable, to_text
 from torchtailor.units import format_bytes, format_count
@@ -29,6 +31,18 @@ class Profile(ProfileRecord):
         """Write versioned JSON that `torchtailor.load` reads. The file is replaced whole or not at all."""
         self.FORMAT.save(self, path)
 
+    def html(self, path: StrPath) -> None:
+        """Write one page that works offline: memory over the step, and the modules as a chart and a table."""
+        write_text(path, profile_page(self))
+
+    def csv(self, path: StrPath, *, ops: bool = False) -> None:
+        """Write a row for each module, or with `ops` for each op. No name can act as a formula."""
+        write_text(path, ops_csv(self) if ops else modules_csv(self))
+
+    def chrome_trace(self, path: StrPath) -> None:
+        """Write the ops and live memory over time, for Perfetto or `chrome://tracing`."""
+        write_text(path, chrome_trace(self))
+
     def __str__(self) -> str:
         return self.table()
 
@@ -40,6 +54,9 @@ class Profile(ProfileRecord):
 
     def __rich__(self) -> RenderableType:
         return profile_view(self)
+
+    def _repr_html_(self) -> str:
+        return notebook_cell(self.table())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.table())

@@ -59,6 +59,11 @@ def fold(modules: Mapping[str, ModuleCost]) -> Node:
     return build("", "")
 
 
+def any_layer(name: str) -> str:
+    """`layers.*.mlp` for `layers.7.mlp`."""
+    return ".".join("*" if part.isdecimal() else part for part in name.split("."))
+
+
 def check_depth(depth: object) -> None:
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise InputError(f"depth must be a whole number from 0, not {depth!r}.")

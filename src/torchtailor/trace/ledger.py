@@ -25,6 +25,7 @@ class Block:
     op: int | None = None
     """The index of the op that allocated it."""
     is_alive: bool = True
+    is_scratch: bool = False
     savers: int = 0
     """How many times autograd holds it for backward right now."""
     first_saver: Scope | None = None
@@ -66,7 +67,7 @@ class Ledger:
 
     def borrow(self, nbytes: int, scope: Scope, op: int) -> None:
         """Note scratch memory, which is released at once."""
-        block = Block(nbytes, "temporary", scope, op, is_alive=False)
+        block = Block(nbytes, "temporary", scope, op, is_alive=False, is_scratch=True)
         self.events += [(block, nbytes), (block, -nbytes)]
 
     def _watch(self, storage: UntypedStorage, block: Block) -> None:

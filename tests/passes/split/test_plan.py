@@ -198,7 +198,7 @@ def test_report_and_drawing(tmp_path):
     plan = tt.split(model, torch.randn(2, 4), exclude=[aten.tanh])
     assert "aten.tanh (<b>[red]\\x1b.1): it is excluded" in str(plan) and "_run_on_acc_2" in str(plan)
     plan.html(tmp_path / "plan.html")
-    page = (tmp_path / "plan.html").read_text()
+    page = (tmp_path / "plan.html").read_text(encoding="utf-8").partition("<script")[0]
     drawing = ElementTree.fromstring(page[page.index("<svg xmlns") : page.rindex("</svg>") + 6])
     assert [box.get("class") for box in drawing.findall("{*}g")] == ["accelerated", "cpu", "accelerated"]
     assert len(drawing.findall("{*}path")) == 2 and "<b>" not in page

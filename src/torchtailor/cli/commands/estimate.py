@@ -11,7 +11,7 @@ def estimate(options: StepOptions, output: Output, depth: Depth = None, budget: 
     limit = None if budget is None else parse_bytes(budget, "budget")
     with options.step() as step:
         profile = step.label(step.run(torchtailor.estimate))
-    output.emit(profile, profile_view(profile, depth))
+    output.emit(profile, profile_view(profile, depth), limit)
     if limit is not None and (peak := profile.memory.peak) > limit:
         raise BudgetError(
             f"The peak of {format_bytes(peak)} is {format_bytes(peak - limit)} over the budget of "

@@ -55,9 +55,9 @@ class Program(nn.Module):
         ]  # held, so that every branch keeps what it saved
         loss = own_loss(self._outputs[0])
         roots = tensors_inside(self._outputs[0]) if loss is None else [loss]
-        return _Seed.apply(
-            torch.zeros((), requires_grad=True), *(root for root in roots if root.requires_grad)
-        )  # type: ignore[no-any-return]
+        wanted = (root for root in roots if root.requires_grad)
+        seed: Tensor = _Seed.apply(torch.zeros((), requires_grad=True), *wanted)
+        return seed
 
     def run_part(self, name: str, work: Callable[[], Any], inputs: Iterable[Tensor]) -> Any:
         boundary = Boundary(inputs=set(recorder().blocks_of(inputs)))

@@ -1,0 +1,128 @@
+"""What the page shows, as plain data."""
+
+import html
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torchtailor.records.profile import ProfileRecord
+from torchtailor.report.modules import FLOPS, MACS, PARAMS, SAVED, TIME
+from torchtailor.report.terminal import printable
+from torchtailor.report.tree import MAX_DEPTH, fold
+from torchtailor.units import format_bytes, format_count, format_seconds, format_shape, format_share
+
+_UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "bytes": 0}
+_COLUMNS = (PARAMS, MACS, FLOPS, TIME, SAVED)
+_HEADLINE: dict[str, tuple[Callable[[ProfileRecord], float | None], Callable[[float], str]]] = {
+    "Peak memory": (lambda profile: profile.memory.peak, format_bytes),
+    "Reserved": (lambda profile: profile.memory.reserved, format_bytes),
+    "Saved for backward": (lambda profile: profile.memory.saved, format_bytes),
+    "Time": (lambda profile: profile.seconds.total if profile.seconds else None, format_seconds),
+    "FLOPs": (lambda profile: profile.flops.total, format_count),
+    "MACs": (lambda profile: profile.macs.total, format_count),
+    "Parameters": (lambda profile: profile.params, format_count),
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    order: float | None = None
+    """What a figure sorts by."""
+
+
+def _chart_text(text: str) -> str:
+    """Plotly reads tags in its labels."""
+    return html.escape(printable(text), quote=False)
+
+
+def headline(profiles: Sequence[ProfileRecord]) -> dict[str, list[str]]:
+    """Each total; for a plan that changes it, before and after."""
+    totals = {}
+    for label, (read, write) in _HEADLINE.items():
+        amounts = [read(profile) or 0 for profile in profiles]
+        if any(amounts):
+            totals[label] = list(dict.fromkeys(map(write, amounts)))
+    return totals
+
+
+def memory_chart(profiles: dict[str, ProfileRecord], budget: int | None) -> dict[str, Any]:
+    highest = max(profile.memory.peak for profile in profiles.values())
+    unit = next(name for name, size in _UNITS.items() if highest >= size)
+    limit = None if budget is None else {"bytes": budget, "label": f"budget {format_bytes(budget)}"}
+    return {
+        "unit": unit,
+        "scale": _UNITS[unit] or 1,
+        "highest": max(highest, budget or 0),
+        "budget": limit,
+        "steps": [_memory_over_step(profile) for profile in profiles.values()],
+    }
+
+
+def _memory_over_step(profile: ProfileRecord) -> dict[str, Any]:
+    ops, timeline = profile.ops, profile.timeline
+    if timeline and all(0 <= index < len(ops) for index in timeline.ops):
+        shown, by_kind = timeline.ops, timeline.by_kind
+    else:
+        shown, by_kind = tuple(range(len(ops))), {"all": tuple(op.live for op in ops)}
+    starts: dict[str, int] = {}
+    for index, op in enumerate(ops):
+        starts.setdefault(op.phase, index)
+    peak = max(range(len(ops)), key=lambda index: ops[index].live, default=0)
+    places = (f"{ops[index].name}{ops[index].module and f' in {ops[index].module}'}" for index in shown)
+    return {
+        "ops": shown,
+        "places": list(map(_chart_text, places)),
+        "kinds": [[_chart_text(kind), levels] for kind, levels in by_kind.items()],
+        "phases": list(starts.items()),
+        "peak": {
+            "op": peak,
+            "bytes": profile.memory.peak,
+            "label": f"peak {format_bytes(profile.memory.peak)}",
+        },
+    }
+
+
+def icicle(profile: ProfileRecord) -> dict[str, Any]:
+    paths = list(fold(profile.modules).walk(MAX_DEPTH + 1)) if "" in profile.modules else []
+    rows = {id(path[-1]): str(row) for row, path in enumerate(paths)}
+    nodes = [path[-1] for path in paths]
+    measures = {"FLOPs": FLOPS, "Saved memory": SAVED, "Time": TIME, "Parameters": PARAMS}
+    return {
+        "ids": list(rows.values()),
+        "parents": [rows[id(path[-2])] if len(path) > 1 else "" for path in paths],
+        "labels": [_chart_text(node.label or node.costs[0].kind) for node in nodes],
+        "measures": [
+            {
+                "title": title,
+                "own": list(map(measure.own, nodes)),
+                "texts": [measure.write(measure.of(node)) for node in nodes],
+            }
+            for title, measure in measures.items()
+            if nodes and measure.of(nodes[0])
+        ],
+    }
+
+
+def peak_rows(profile: ProfileRecord) -> list[list[Cell]]:
+    return [
+        [
+            Cell(held.kind),
+            Cell(held.module or ("the model itself" if held.op else "")),
+            Cell(held.op),
+            Cell(format_shape(held.shape) if held.shape is not None else "scratch" if held.op else ""),
+            Cell(f"{held.count:,}", held.count),
+            Cell(format_bytes(held.nbytes), held.nbytes),
+            Cell(format_share(held.nbytes, profile.memory.peak), held.nbytes),
+        ]
+        for held in profile.at_peak
+    ]
+
+
+def module_rows(profile: ProfileRecord) -> list[list[Cell]]:
+    rows = []
+    for name, cost in profile.modules.items():
+        amounts = ((measure, measure.read(cost)) for measure in _COLUMNS)
+        figures = (Cell(measure.write(amount) if amount else "-", amount) for measure, amount in amounts)
+        rows.append(
+            [Cell(name or "the model"), Cell(cost.kind), Cell(f"{cost.calls:,}", cost.calls), *figures]
+        )
+    return rows
