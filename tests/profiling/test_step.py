@@ -56,6 +56,16 @@ def test_overwriting_what_backward_needs_fails_as_a_real_run_would():
         tt.estimate(model, X, train=True)
 
 
+def test_a_loop_without_end_is_stopped(monkeypatch):
+    def forever(self, x):
+        while True:
+            x = x + 1
+
+    monkeypatch.setattr("torchtailor.trace.ghosts.MOST_OPS", 1000)
+    with pytest.raises(tt.TailorError, match="more than 1,000 ops"):
+        tt.estimate(Custom(forever), X)
+
+
 def test_the_default_loss_prefers_the_outputs_own():
     def forward(self, x):
         return {"loss": self.trained(x).mean(), "extra": self.ignored(x)}

@@ -144,6 +144,12 @@ def test_accumulation(accumulate):
     assert many.memory.saved == once.memory.saved
 
 
+def test_a_million_micro_batches_are_not_listed_one_by_one():
+    once, many = (tt.estimate(mlp(), torch.ones(2, 64), train=True, accumulate=n) for n in (1, 10**6))
+    assert many.macs.total == sum(op.macs for op in many.ops) == 10**6 * once.macs.total
+    assert len(many.ops) < 3 * len(once.ops) and many.assumptions
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_autocast_and_its_cache_of_weights(train):
     model = Custom(lambda self, x: self.b(self.a(self.a(x))), a=mlp(256, 512), b=mlp(256, 512))

@@ -19,6 +19,7 @@ from torchtailor.trace import values
 from torchtailor.trace.attribution import Scope
 from torchtailor.trace.cuda import as_on
 from torchtailor.trace.failures import explain
+from torchtailor.trace.folding import counted
 from torchtailor.trace.ghosts import Ghosts, one_hot
 from torchtailor.trace.guesses import HIGHEST_DRAW, KEPT_LAYERS, LOWEST_DRAW
 from torchtailor.trace.ledger import Block, Ledger
@@ -27,6 +28,7 @@ from torchtailor.trace.standins import StandIns
 from torchtailor.trace.values import Guess
 
 _MOST_BYTES_HANDED_OVER = 1 << 28
+_MOST_OPS_LISTED_AGAIN = 100_000
 _OPTIMIZER_SCALAR = Guess(
     "The numbers that the optimizer reads from tensors do not change which ops it runs."
 )
@@ -224,8 +226,15 @@ class _GhostStep:
         """Count the work inside that many times. Each repeat reaches the same levels of memory."""
         recorder = self._recorder
         start, calls = len(recorder.ops), recorder.attribution.calls.copy()
-        yield
-        recorder.ops += recorder.ops[start:] * (times - 1)
+        is_listed = start * times <= _MOST_OPS_LISTED_AGAIN
+        with counted(1 if is_listed else times):
+            yield
+        if is_listed:
+            recorder.ops += recorder.ops[start:] * (times - 1)
+        else:
+            self._ghosts.reader.assume(
+                f"The second micro-batch's ops are listed once, with the work of {times:,}."
+            )
         for name, count in (recorder.attribution.calls - calls).items():
             recorder.attribution.calls[name] += count * (times - 1)
 

@@ -24,6 +24,7 @@ from torchtailor.trace.traits import Traits, traits_of
 from torchtailor.trace.values import Guess, Recipe
 
 aten = torch.ops.aten
+MOST_OPS = 5_000_000
 
 
 class Ghosts:
@@ -35,6 +36,7 @@ class Ghosts:
         self.unknown_scalar: Guess | None = None
         """While set, an unknown number that Python reads is taken to be 1."""
         self._draw = draw
+        self._ops_left = MOST_OPS
         self._modules_imported = len(sys.modules)
         self._outcomes: dict[Hashable, Outcome] = {}
         self._outsiders: dict[int, Tensor] = {}  # held, as their owners hold the real ones
@@ -42,6 +44,9 @@ class Ghosts:
 
     def admit(self, call: Call, inputs: list[Tensor]) -> Call:
         """The call with a ghost for each tensor that came from outside: a global, or a closure's."""
+        self._ops_left -= 1
+        if self._ops_left < 0:
+            raise TraceError(f"the step has more than {MOST_OPS:,} ops. Does a loop fail to end?")
         if len(sys.modules) != self._modules_imported:
             # An import leaves cycles that hold its callers' tensors. A steady state has none.
             self._modules_imported = len(sys.modules)
