@@ -73,7 +73,8 @@ def prepare_folder() -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
-            f"Cannot create {path.parent}: {error.strerror}. Set TORCHTAILOR_CONFIG_DIR to a folder you can write."
+            f"Cannot create {path.parent}: {error.strerror}. "
+            "Set TORCHTAILOR_CONFIG_DIR to a folder you can write."
         ) from None
     return path
 

@@ -30,7 +30,7 @@ _TERAFLOPS = {
     "rtx5090": (1.6, 104.8, 104.8, 209.5, 209.5, 419, 838),
 }
 
-# GiB, GB/s and the share of it that streams, the share of the peak FLOP/s that is sustained, compute capability,
+# GiB, GB/s, the shares of the peak bandwidth and FLOP/s that are reached, compute capability,
 # multiprocessors, GHz under load, MiB of L2 cache, the link's GB/s, and the source of the peaks.
 # fmt: off
 _CHIPS = {

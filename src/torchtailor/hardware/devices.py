@@ -15,8 +15,8 @@ from torchtailor.errors import InputError
 from torchtailor.hardware.catalogue import CATALOGUE, find_gpu, unknown_device
 from torchtailor.hardware.local import local_cpu, local_gpu
 from torchtailor.hardware.specification import Specification, precision_name
-from torchtailor.records.files import Format
-from torchtailor.units import format_bytes, parse_bytes, parse_dtype
+from torchtailor.records.files import Format, read_json
+from torchtailor.units import format_bytes, parse_bytes, parse_dtype, suggestion
 
 _FORMAT = Format("device")
 _LOCAL = re.compile(r"(cpu|meta|cuda)(?::(\d{1,3}))?")
@@ -101,8 +101,12 @@ class _DeviceFile:
 
 
 def _load(path: str | os.PathLike[str]) -> Device:
-    file = _FORMAT.load(_DeviceFile, path)
+    document = read_json(path)
+    file = _FORMAT.parse(_DeviceFile, document, path)
     try:
+        # A misspelt figure would silently be that of `like`.
+        if unknown := sorted(document.keys() - {"kind", "version", *vars(file)}):
+            raise InputError(f"A device has no {unknown[0]!r}.{suggestion(unknown[0], vars(file))}")
         if file.like is not None and _is_path(file.like):
             raise InputError('"like" must name a device, not a file.')
         return Device(file.name, file.memory, file.flops, file.bandwidth, file.like)

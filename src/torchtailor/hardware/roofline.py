@@ -15,7 +15,7 @@ class Kernel(NamedTuple):
     traffic: float
     """Bytes read and written."""
     steps: float = 0
-    """Work for the ordinary cores, in the unit of its kind: mostly elements, padded as the kernel pads them."""
+    """Work for the ordinary cores, in the unit of its kind: mostly elements, padding included."""
     flops: float = 0
     """Work for the matrix units, padding included."""
     precision: str = "float32"

@@ -26,7 +26,7 @@ from torchtailor.profiling.op_samples import (
 
 _HALVES = (torch.bfloat16, torch.float16)
 _TINY_WIDTH = 16
-# Once the C library has freed a block this large it keeps smaller ones, as in any process that has run a while.
+# Once the C library has freed a block this large it keeps smaller ones, as in any long-lived process.
 _LARGE_BLOCK = 30 * 2**20
 
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from torchtailor.records.profile import Phases, ProfileRecord, StepSummary
 from torchtailor.report import measured
 from torchtailor.report.modules import module_tree, top_modules
+from torchtailor.report.speed import bounds_by_kind, speed
 from torchtailor.report.terminal import bullets, columns, plain, stack
 from torchtailor.report.verdict import verdict
 from torchtailor.units import format_bytes, format_count, format_seconds, format_share
@@ -22,6 +23,7 @@ def profile_view(profile: ProfileRecord, depth: int | None = None) -> Renderable
         [
             heading(profile),
             totals(profile),
+            speed(profile),
             measured.rates(profile),
             measured.ranks(profile),
             memory(profile),
@@ -29,6 +31,7 @@ def profile_view(profile: ProfileRecord, depth: int | None = None) -> Renderable
             module_tree(profile, depth),
             measured.latencies(profile, depth),
             top_modules(profile),
+            bounds_by_kind(profile),
             bullets(
                 "Uncounted: these ops have no rule, so the totals omit them", profile.uncounted, "yellow"
             ),

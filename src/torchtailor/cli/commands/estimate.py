@@ -1,15 +1,16 @@
 import torchtailor
-from torchtailor.cli.options import Budget, Depth, Output, StepOptions
+from torchtailor.cli.largest import SearchOptions
+from torchtailor.cli.options import Budget, Depth, Output
 from torchtailor.errors import BudgetError
 from torchtailor.report.sections import profile_view
 from torchtailor.report.verdict import fits
 from torchtailor.units import format_bytes, parse_bytes
 
 
-def estimate(options: StepOptions, output: Output, depth: Depth = None, budget: Budget = None) -> None:
+def estimate(options: SearchOptions, output: Output, depth: Depth = None, budget: Budget = None) -> None:
     """Predict what a step costs, without running or allocating it."""
     limit = None if budget is None else parse_bytes(budget, "budget")
-    with options.step() as step:
+    with options.settled(limit).step() as step:
         profile = step.label(step.run(torchtailor.estimate))
     output.emit(profile, profile_view(profile, depth), limit)
     if limit is not None and (peak := profile.memory.peak) > limit:

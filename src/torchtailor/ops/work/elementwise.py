@@ -55,8 +55,8 @@ def _access(output: Tensor, inputs: list[Tensor], *, vectorises_gaps: bool) -> s
 
 
 def _lies_across(tensor: Tensor, inner: int | None) -> bool:
-    moves_along = inner is not None and -inner <= tensor.dim() and tensor.shape[inner] > 1
-    if not moves_along or (own := innermost(tensor)) in (inner, None):
+    own = innermost(tensor)
+    if inner is None or own is None or own == inner or -inner > tensor.dim():
         return False
     # Across a few elements, neighbours still share a cache line.
     return min(tensor.stride(inner), tensor.shape[inner], tensor.shape[own]) > 8

@@ -22,7 +22,7 @@ _BACKWARD_FLOPS, _BACKWARD_STEPS = 2.5, 3
 
 
 def precision_of(dtype: torch.dtype, device: Specification, library: str = "matmul") -> str:
-    """What a product of this dtype is computed in, given torch's flags for cuBLAS, or cuDNN's `conv` and `rnn`."""
+    """What a product is computed in, by torch's flags for cuBLAS's `matmul`, or cuDNN's `conv` and `rnn`."""
     flags = torch.backends.cuda if library == "matmul" else torch.backends.cudnn
     if (
         dtype == torch.float32

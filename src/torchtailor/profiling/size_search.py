@@ -1,0 +1,66 @@
+"""Finds the largest size whose peak is within a limit, from as few peaks as it can."""
+
+import math
+from collections.abc import Callable
+
+import numpy
+
+from torchtailor.errors import InputError
+
+# A step can have a peak that barely moves until activations overtake the optimizer's, so extrapolation is
+# capped: the inputs for a wild guess may be real tensors.
+_MOST_GROWTH = 32
+_SURELY_GROWN = 2**15
+_PATIENCE = 3
+
+
+def largest_within(limit: int, peak_of: Callable[[int], float], start: int, start_peak: float) -> int:
+    """A size that is within the limit while the next one is not. `start` must be within it.
+
+    `peak_of` is infinite for a size that fails for some other reason than its peak.
+    """
+    peaks = {start: start_peak}
+    low, high = start, math.inf
+    widths = [math.inf] * _PATIENCE
+    while high - low > 1:
+        is_stalling = high - low > widths[-_PATIENCE] / 2
+        widths.append(high - low)
+        size = _next_size(peaks, limit, low, high, is_stalling)
+        peaks[size] = peak_of(size)
+        if size >= _SURELY_GROWN and peaks[size] == start_peak and high == math.inf:
+            raise InputError(
+                f"The peak is the same at sizes {start} and {size:,}, so there is no largest size."
+            )
+        low, high = (size, high) if peaks[size] <= limit else (low, size)
+    return low
+
+
+def _next_size(peaks: dict[int, float], limit: int, low: int, high: float, is_stalling: bool) -> int:
+    crossing = _crossing(peaks, limit, low, high)
+    if high == math.inf:
+        return max(low + 1, int(min(crossing or math.inf, low * _MOST_GROWTH)))
+    if crossing is None or (is_stalling and crossing > low + 1):
+        return _halfway(low, int(high))
+    return max(low + 1, min(int(crossing), int(high) - 1))
+
+
+def _crossing(peaks: dict[int, float], limit: int, low: int, high: float) -> float | None:
+    """Where a parabola, or else a line, through the nearest peaks meets the limit between the bounds."""
+    known = [size for size, peak in peaks.items() if peak < math.inf]
+    nearest = sorted(known, key=lambda size: abs(peaks[size] - limit))
+    for sizes in (nearest[:3], nearest[:2]) if len(nearest) > 1 else ():
+        curve = numpy.polynomial.Polynomial.fit(
+            sizes, [peaks[size] - limit for size in sizes], len(sizes) - 1
+        )
+        roots = [root.real + 1e-6 for root in curve.trim(1e-3).roots().tolist() if not root.imag]
+        if inside := [root for root in roots if low <= root < high]:
+            return float(min(inside))
+    return None
+
+
+def _halfway(low: int, high: int) -> int:
+    """A model's own limit is mostly a power of two, so those come first, and then the size just after."""
+    power = 1 << (low.bit_length() + (high - 1).bit_length() - 1) // 2
+    if low < power < high:
+        return power
+    return low + 1 if low.bit_count() == 1 else (low + high) // 2
