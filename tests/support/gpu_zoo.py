@@ -113,6 +113,9 @@ GPU_ZOO = {
     )
 }
 
+TOLERANCES = {"peak": 0.03, "reserved": 0.06}
+"""`max_memory_allocated` counts blocks that were too tight to split, and cuDNN's choice of engine is a guess."""
+
 
 class PublishedBlock(nn.Module):
     def __init__(self):

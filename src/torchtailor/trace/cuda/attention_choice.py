@@ -72,7 +72,8 @@ def _could_fuse(call: Attention) -> bool:
 
 def _heads_match(call: Attention, *, groups: bool) -> bool:
     query, key, value = (tensor.shape[1] for tensor in call.operands)
-    return key == value and (query == key or (groups and call.enable_gqa and query % key == 0))
+    is_shared = call.enable_gqa or (key == 1 and torch_is_at_least(2, 14))
+    return key == value and (query == key or (groups and is_shared and query % key == 0))
 
 
 def _flash_accepts(call: Attention, capability: Capability) -> bool:
@@ -104,7 +105,7 @@ def _efficient_accepts(call: Attention, capability: Capability) -> bool:
         and query.shape[-1] == key.shape[-1]
         and query.shape[-1] % alignment == value.shape[-1] % alignment == 0
         and all(tensor.stride(-1) == 1 for tensor in call.operands)
-        and _heads_match(call, groups=False)
+        and _heads_match(call, groups=torch_is_at_least(2, 14))
     )
 
 
@@ -130,7 +131,11 @@ def _cudnn_takes_head_sizes(call: Attention, capability: Capability) -> bool:
     sizes = call.query.shape[-1], call.value.shape[-1]
     if sizes[0] % 8 or sizes[1] % 8:
         return False
-    return max(sizes) <= 128 or (capability[0] in (9, 10) and sizes == (192, 128))
+    if max(sizes) <= 128 or capability[0] not in (9, 10):
+        return max(sizes) <= 128
+    if torch_is_at_least(2, 14):
+        return max(sizes) <= 256 and (sizes in ((192, 128), (256, 256)) or not call.needs_gradients)
+    return max(sizes) <= 256 if capability[0] == 9 else sizes == (192, 128)
 
 
 def _cudnn_takes_mask(call: Attention) -> bool:

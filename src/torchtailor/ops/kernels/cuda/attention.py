@@ -47,7 +47,12 @@ def _efficient_backward(call: Call) -> int:
     # In 16 bits, the gradients of keys and values outgrow the registers for the largest heads.
     spills = is_16_bit(query) and max(query.shape[-1], value.shape[-1]) > 128
     spilled = (key.numel() + value.numel()) * FLOAT * spills
-    return int(_copied_length_first(call["grad_out_"]) + _query_sums(call, 64, 64) + spilled)
+    return int(
+        _copied_length_first(call["grad_out_"])
+        + _query_sums(call, 64, 64)
+        + spilled
+        + _ungrouped_gradients(call)
+    )
 
 
 def _tokens(call: Call, width: int | None = None) -> int:

@@ -28,7 +28,9 @@ from torchtailor.ops.registry import OUTPUTS
 
 _ALIGNMENT = 16
 _FEW_CHANNELS = 4
-"""Images have engines of their own."""
+_SMALL_KERNEL = 4
+"""Images have engines of their own, which read them in place if the kernel is small."""
+_MOST_SUMS_BY_SAMPLE = 32 * 2**20
 _MOST_PARTIAL_SUMS = 7 * 2**20
 """A weight's gradient is summed in slices of the batch, about one tile for each multiprocessor."""
 
@@ -101,7 +103,7 @@ class _Problem:
         if not self.uses_tensor_cores or self.is_matrix_product:
             return 0
         if self.reads_an_image:
-            return 0 if self.is_patching or self.weight.shape[2] <= 3 else self.converted(_FEW_CHANNELS)
+            return 0 if self.weight.shape[2] <= _SMALL_KERNEL else self.converted(_FEW_CHANNELS)
         return self.converted()
 
     def data_gradient(self) -> int:
@@ -109,11 +111,15 @@ class _Problem:
         return self.converted() if self.uses_tensor_cores and not is_direct else 0
 
     def weight_gradient(self) -> int:
-        if not self.uses_tensor_cores:
+        plane = math.prod(self.data.shape[2:]) * self.data.element_size()
+        is_direct = self.reads_an_image and self.weight.shape[2] <= 3 and not is_16_bit(self.data)
+        if is_direct or plane == self.data.element_size() or not self.uses_tensor_cores:
             return 0
         sums = self.weight.numel() * FLOAT
-        if self.is_matrix_product and not self.is_channels_last:
-            return len(self.data) * sums
+        by_sample = len(self.data) * sums
+        is_batched = self.is_matrix_product and not self.is_channels_last and plane % _ALIGNMENT == 0
+        if is_batched and by_sample <= _MOST_SUMS_BY_SAMPLE:
+            return by_sample
         return self.converted() + (min(_MOST_PARTIAL_SUMS, 48 * sums) if sums < _MOST_PARTIAL_SUMS else 0)
 
 

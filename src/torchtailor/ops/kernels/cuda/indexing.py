@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchtailor.ops.call import Call, tensors_in
-from torchtailor.ops.kernels.cpu.sizes import INDEX, accumulator_size, aten, copied, nbytes
-from torchtailor.ops.kernels.cuda.rules import as_on_cpu, cpu_rule, workspace
+from torchtailor.ops.kernels.cpu.sizes import INDEX, accumulator_size, aten, copied, nbytes, widened
+from torchtailor.ops.kernels.cuda.rules import as_on_cpu, cpu_rule, gpu_of, workspace
 from torchtailor.ops.registry import WORKSPACE
 
 _MOST_UNSORTED_INDICES = 3072
@@ -31,7 +31,17 @@ def _embedding_backward(call: Call) -> int:
     copies = copied(indices) + copied(gradient)
     if indices.numel() <= _MOST_UNSORTED_INDICES and not call["scale_grad_by_freq"]:
         return copies
+    if _adds_atomically(call):
+        return copies + indices.numel() * _BYTES_TO_SORT_AN_INDEX + widened(call.result)
     return copies + _summed_by_row(indices, call["num_weights"], gradient)
+
+
+def _adds_atomically(call: Call) -> bool:
+    """For a table so small that a block for each row would leave the GPU idle."""
+    count, rows = call["indices"].numel(), call["num_weights"]
+    blocks = call.result.numel() / 1024
+    is_crowded = count // _ROWS_PER_PARTIAL_SUM > 3 * rows and blocks < 4 * gpu_of(call).multiprocessors
+    return bool(is_crowded) and not torch.are_deterministic_algorithms_enabled()
 
 
 @workspace("aten._embedding_bag_backward")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchtailor.ops.call import Call
-from torchtailor.ops.kernels.cpu.sizes import CONTIGUOUS, aten, copied, layout_of, nbytes, new
+from torchtailor.ops.kernels.cpu.sizes import aten, copied, layout_of, nbytes, new
 from torchtailor.ops.kernels.cuda.rules import as_on_cpu, needs_contiguous, outputs, workspace
 from torchtailor.ops.registry import OUTPUTS, WORKSPACE
 
@@ -46,7 +46,7 @@ def _batch_norm_backward(call: Call) -> tuple[Tensor, ...]:
 @outputs("aten.log_sigmoid_forward.default")
 def _log_sigmoid(call: Call) -> tuple[Tensor, Tensor]:
     """Only the CPU's kernel keeps a buffer for backward."""
-    return torch.empty_like(call["self"], memory_format=CONTIGUOUS), new((0,), call["self"].dtype)
+    return torch.empty_like(call["self"]), new((0,), call["self"].dtype)
 
 
 @workspace("aten._softmax_backward_data")

@@ -105,4 +105,4 @@ def _top(call: Call) -> int:
     """Long rows are searched by several blocks, each with its histograms of 256 digits."""
     data = call["self"]
     length = data.shape[call["dim"]] if data.dim() else 1
-    return copied(data) + (data.numel() // length * -(-length // 4096) * 256 * 6 if length >= 400 else 0)
+    return copied(data) + (data.numel() // length * -(-length // 16384) * 256 * 6 if length >= 400 else 0)
