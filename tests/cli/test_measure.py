@@ -16,7 +16,7 @@ def huge():
 class Branching(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
-        return y if y.isfinite().all() else x
+        return y if y.sum() > 0 else -y
 
 def branching():
     return Branching(6, 6)

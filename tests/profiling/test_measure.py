@@ -140,12 +140,12 @@ def test_a_cache_is_rewound_between_runs():
 
 
 def test_a_model_that_branches_on_its_values_is_measured():
-    model = Function(lambda self, x: self.layer(x) if self.layer(x).isfinite().all() else x, layer=mlp())
+    model = Function(lambda self, x: self.layer(x) if self.layer(x).sum() < 1e9 else x, layer=mlp())
     assert tt.measure(model, X).macs.forward == 2 * 288
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(monkeypatch):
-    with pytest.raises(tt.BudgetError, match="estimated to peak at 4.00 TiB"):
+    with pytest.raises(tt.BudgetError, match=r"estimated to peak at 4\.00 TiB"):
         tt.measure(Function(lambda _, x: x[:, None] * x), torch.ones(2**20))
     monkeypatch.setattr(room, "free_bytes", lambda place: 500)
     with pytest.raises(tt.BudgetError, match="500 B is free"):

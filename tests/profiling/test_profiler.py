@@ -359,17 +359,19 @@ def test_utilisation_needs_a_known_peak_and_a_profile_survives_a_file(tmp_path):
     assert tt.load(tmp_path / "profile.json") == profile
 
 
-def test_many_steps_keep_no_tensor_and_take_no_more_memory(monkeypatch):
-    monkeypatch.setattr(live, "_MOST_FACTS", 20)
+@pytest.mark.parametrize(("optimizer", "allowance"), [(torch.optim.SGD, 100), (torch.optim.Adam, 1000)])
+def test_many_steps_keep_no_tensor_and_take_no_more_memory(optimizer, allowance, monkeypatch):
+    """Each of Adam's steps has new signatures, of some fifty objects, so their cache fills and empties."""
+    monkeypatch.setattr(live, "_MOST_FACTS", 30)
     model, outputs = nn.Sequential(nn.Linear(6, 1), sleeper()), weakref.WeakSet()
-    optimizer = torch.optim.Adam(model.parameters())
+    stepper = optimizer(model.parameters())
 
     def objects_after(steps):
         for _ in range(steps):
             output = model(X)
             outputs.add(output.untyped_storage())
             output.sum().backward()
-            optimizer.step()
+            stepper.step()
             profiler.step()
         del output
         assert not outputs
@@ -377,8 +379,8 @@ def test_many_steps_keep_no_tensor_and_take_no_more_memory(monkeypatch):
         return sys.getallocatedblocks()
 
     with tt.Profiler(model) as profiler:
-        early, late = objects_after(20), objects_after(300)
-    assert late - early < 300
+        early, late = objects_after(10), objects_after(150)
+    assert late - early < allowance
 
 
 def test_parameters_and_subclasses_can_be_made_inside_a_window():

@@ -48,6 +48,7 @@ class _SharedFallback:
     def __enter__(self) -> None:
         with self._lock:
             if self._users == 0:
+                _list_fallback_for_each_op()
                 library = self._registration.enter_context(torch.library._scoped_library("_", "IMPL"))
                 library.fallback(_fallback, _SPARE_NAME)
                 # `nn.Parameter` and `as_subclass` give a class to these ops' results, and can only do so if
@@ -66,6 +67,22 @@ class _SharedFallback:
 
 
 _shared_fallback = _SharedFallback()
+_listed_ops: set[str] = set()
+
+
+def _list_fallback_for_each_op() -> None:
+    """Under a dispatch mode or for a subclass, older torch looks a Python kernel up by the op's name.
+
+    A fallback has no entry in that table, but one made for a kernel outlives the kernel's registration.
+    """
+    if torch.__version__ >= "2.13":
+        return
+    new = set(_C._dispatch_get_all_op_names()) - _listed_ops
+    for namespace in {name.partition("::")[0] for name in new}:
+        with torch.library._scoped_library(namespace, "IMPL") as library:
+            for name in (name for name in new if name.startswith(f"{namespace}::")):
+                library.m.impl(name, _SPARE_NAME, _fallback, False)
+    _listed_ops.update(new)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import _C, Tensor, UntypedStorage, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_hooks
 from torch.utils import _python_dispatch
 from torch.utils.hooks import RemovableHandle
@@ -78,11 +79,22 @@ def is_rewritten_below(tensors: list[Tensor]) -> bool:
 
 def run_below(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run such an op, and show the tap the plain ones that it becomes."""
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
-    if any(hasattr(mode, "_mode_key") for mode in modes):  # torch is tracing, and nothing really runs
+    if _is_tracing():
         return op(*args, **kwargs)
-    with _beneath(len(modes)):
+    with _beneath(_C._len_torch_dispatch_stack()):
         return op(*args, **kwargs)
+
+
+def _is_tracing() -> bool:
+    """As DTensor is when it works out a result's shape. Nothing really runs then."""
+    return any(hasattr(mode, "_mode_key") for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+class _RealOpsMode(dispatch._TapMode):
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if FakeTensor in types or _is_tracing():
+            return func(*args, **kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -93,7 +105,7 @@ def _beneath(count: int) -> Iterator[None]:
         for mode in reversed(modes):
             _python_dispatch._push_mode(mode)
 
-    under_the_rest(lambda: _python_dispatch._push_mode(dispatch._TapMode()))
+    under_the_rest(lambda: _python_dispatch._push_mode(_RealOpsMode()))
     try:
         yield
     finally:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -155,7 +156,9 @@ def _quiet_profiler() -> Iterator[None]:
     is_ours = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            yield
     finally:
         if is_ours:
             del os.environ["KINETO_LOG_LEVEL"]

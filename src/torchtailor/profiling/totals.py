@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any, get_args
 
 from torchtailor.profiling.summary import Trace, summarise
+from torchtailor.profiling.timeline import holdings
 from torchtailor.records.profile import Measurement, Memory, ModuleCost, Phase, Phases
 from torchtailor.report.profile import Profile
 from torchtailor.trace.attribution import Scope
@@ -92,7 +93,7 @@ class Totals:
             trace, ops=list(counted.values()), ledger=stretch.ledger, saved=self.saved
         )
         highest = summarise(trace)
-        modules = self._module_costs(highest.modules)
+        modules, levels = self._module_costs(highest.modules), stretch.ledger.levels()
         seconds = sum(self.seconds.values()) / steps
         partial = f"The ops listed are those around the peak, since a step has over {MOST_OPS:,}."
         return dataclasses.replace(
@@ -106,6 +107,8 @@ class Totals:
                 for index, op in zip(counted, highest.ops, strict=True)
             ),
             uncounted=tuple(self.uncounted),
+            # Blocks know their ops by position among all, ignored ones included.
+            at_peak=holdings(stretch.ledger.blocks_after(levels.index(max(levels))), stretch.ops),
             assumptions=(*highest.assumptions, *([partial] if self.is_partial else [])),
             measurement=Measurement(
                 steps=steps,

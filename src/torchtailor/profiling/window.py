@@ -47,14 +47,13 @@ class Findings:
 
 def hardware_at(place: torch.device, named: DeviceLike) -> tuple[Device, bool]:
     """The device whose kernels run at `place`, and whether its peak FLOP/s are known."""
-    text = str(named).strip().lower() if isinstance(named, (str, torch.device)) else ""
-    is_place = re.fullmatch(r"(cpu|cuda)(:\d+)?", text)
     if named is not None:
-        device = None if is_place else resolve_device(named, place)
+        text = str(named).strip().lower() if isinstance(named, (str, torch.device)) else ""
+        device = None if re.fullmatch(r"(cpu|cuda)(:\d+)?", text) else resolve_device(named, place)
         if (device.backend if device else text.partition(":")[0]) != place.type:
             raise InputError(
-                f"The model is on {place} and is measured there, so device={device.name if device else text!r} "
-                "does not describe it. Move the model, or use estimate."
+                f"The model is on {place} and is measured there, so device={text or device!r} does not "
+                "describe it. Move the model, or use estimate."
             )
         if device:
             return device, True
