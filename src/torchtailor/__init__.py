@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchtailor.passes.checkpoint import checkpoint
     from torchtailor.passes.chunk import chunk
     from torchtailor.passes.plan import Plan
+    from torchtailor.passes.shard import shard
     from torchtailor.passes.split import split
     from torchtailor.profiling.callback import ProfilerCallback
     from torchtailor.profiling.estimate import estimate
@@ -48,6 +49,7 @@ __all__ = [
     "op_cost",
     "parameter_size",
     "register_op",
+    "shard",
     "split",
 ]
 
@@ -74,6 +76,7 @@ _HOMES = {
     "op_cost": "graph.costs.op_cost",
     "parameter_size": "graph.costs.sizes",
     "register_op": "ops.custom",
+    "shard": "passes.shard",
     "split": "passes.split",
 }
 

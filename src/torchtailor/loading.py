@@ -10,7 +10,9 @@ from torchtailor.records.files import StrPath, read_json
 _CLASSES = {
     "checkpoint-plan": "torchtailor.passes.checkpoint.plan:CheckpointPlan",
     "profile": "torchtailor.report.profile:Profile",
+    "shard-plan": "torchtailor.passes.shard.plan:ShardPlan",
     "split-plan": "torchtailor.passes.split.plan:SplitPlan",
+    "chunk-plan": "torchtailor.passes.chunk.plan:ChunkPlan",
 }
 
 

@@ -101,6 +101,13 @@ def parse_budget(budget: object) -> int | Literal["min"] | None:
     return parse_bytes(budget, "budget")
 
 
+def parse_mesh(text: str) -> int | tuple[int, int]:
+    """Read `2x4`, or a number of devices."""
+    if not (match := re.fullmatch(r"(\d{1,9})(?:\s*[x,]\s*(\d{1,9}))?", text.strip().lower(), re.ASCII)):
+        raise InputError(f"A mesh is a number of devices, or two sizes like 2x4, not {text!r}.")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
 def parse_dtype(dtype: object) -> str:
     """The name in `torch` of a dtype, or of any usual spelling of one: `BF16` gives `bfloat16`."""
     spelling = str(dtype).strip().lower().removeprefix("torch.")

@@ -27,6 +27,8 @@ def leaves(value: Any, path: str) -> Leaves:
 
 def _walk(value: Any, path: str, above: frozenset[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
+        if hasattr(value, "full_tensor"):  # a DTensor
+            value = value.full_tensor()
         dense = value.to_padded_tensor(0) if value.is_nested else value.detach().to_dense()
         yield path, dense.to("cpu", copy=True)
     elif isinstance(value, _PLAIN):

@@ -40,7 +40,7 @@ class Trial:
     """`False` switches dropout modules and rates off for the comparison, though not for the peak."""
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     outputs: Leaves
     gradients: Leaves
     buffers: Leaves
@@ -49,28 +49,36 @@ class _Outcome(NamedTuple):
 def verify(model: nn.Module, fitted: nn.Module, args: Any, kwargs: Any, trial: Trial) -> Verification:
     """Run one step of each from the same state and seed. `fitted` must share the tensors of `model`."""
     with restored(model, fitted):
-        expected = _outcome(model, model, copy_call(args, kwargs), trial)
+        expected = outcome(model, model, copy_call(args, kwargs), trial)
     with restored(model, fitted):
-        found = _outcome(fitted, model, copy_call(args, kwargs), trial)
+        found = outcome(fitted, model, copy_call(args, kwargs), trial)
     dtypes = [tensor.dtype for tensor in (*model.parameters(), *flatten((args, kwargs)).tensors)]
     dtypes += [value.dtype for value in expected.outputs.values() if isinstance(value, Tensor)]
     tolerance = default_tolerance(trial.autocast, *dtypes) if trial.tolerance is None else trial.tolerance
-    errors = (
+    errors = errors_between(expected, found, tolerance)
+    with restored(model, fitted):
+        peak = real_peak(fitted, model, args, kwargs, trial)
+    require_within(peak, trial.budget)
+    return Verification(*errors, peak)
+
+
+def errors_between(expected: Outcome, found: Outcome, tolerance: float) -> tuple[float, float, float]:
+    return (
         largest_error(expected.outputs, found.outputs, tolerance),
         largest_error(expected.gradients, found.gradients, tolerance, one_scale=True),
         largest_error(expected.buffers, found.buffers, tolerance, one_scale=True),
     )
-    with restored(model, fitted):
-        peak = _real_peak(fitted, model, args, kwargs, trial)
-    if trial.budget is not None and peak > trial.budget:
+
+
+def require_within(peak: int, budget: int | None) -> None:
+    if budget is not None and peak > budget:
         raise PlanError(
-            f"The real peak is {format_bytes(peak)} ({peak:,} bytes), above the budget of {trial.budget:,}. "
+            f"The real peak is {format_bytes(peak)} ({peak:,} bytes), above the budget of {budget:,}. "
             "Check the plan's conditions and device, or plan for a lower budget."
         )
-    return Verification(*errors, peak)
 
 
-def _outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> _Outcome:
+def outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> Outcome:
     step = _prepared(runner, trial)
     if not trial.dropout:
         _switch_dropout_off(runner)
@@ -84,7 +92,7 @@ def _outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> _
         loss.backward()
     owners = [*owner.named_parameters(), *((f"input {index}", tensor) for index, tensor in enumerate(inputs))]
     gradients = {f"of {name}": tensor.grad for name, tensor in owners if tensor.grad is not None}
-    return _Outcome(outputs, _named("The gradient", gradients), _named("Buffer", dict(owner.named_buffers())))
+    return Outcome(outputs, _named("The gradient", gradients), _named("Buffer", dict(owner.named_buffers())))
 
 
 def _named(kind: str, tensors: Mapping[str, Tensor]) -> Leaves:
@@ -119,7 +127,7 @@ def _modes(model: nn.Module, inputs: list[Tensor], trial: Trial) -> contextlib.E
     return stack
 
 
-def _real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, trial: Trial) -> int:
+def real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, trial: Trial) -> int:
     """Of the second step, when optimizer state and caches exist."""
     step = _prepared(runner, trial)
     optimizer = step.make_optimizer()

@@ -1,0 +1,45 @@
+"""What running on several ranks needs of torch's internals."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import _C, Tensor, nn
+
+from torchtailor._torch.module_tables import TENSOR_TABLES
+
+
+def collective(name: str, former_name: str) -> Callable[..., Any]:
+    """torch 2.13 renamed the collectives on single tensors."""
+    function: Callable[..., Any] = getattr(dist, name, None) or getattr(dist, former_name)
+    return function
+
+
+def without_ownership(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor that does not keep its memory alive."""
+    storage = _C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+
+
+def saving_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost hooks for saved tensors."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+
+def own_tables(module: nn.Module) -> None:
+    """Stop sharing the tables of parameters and buffers with a twin."""
+    vars(module).update({name: vars(module)[name].copy() for name in TENSOR_TABLES})
+
+
+def hook_numbers(module: nn.Module) -> tuple[int, ...]:
+    return (*module._forward_pre_hooks, *module._forward_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def buffer_initialiser(model: nn.Module) -> Callable[[nn.Module], object] | None:
+    """How a transformers model fills a module's tensors."""
+    return getattr(model, "_init_weights", None)

@@ -1,0 +1,113 @@
+"""Checks that all ranks are doing the same. A rank that fails tells the others, so that none waits for it."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtailor.errors import PlanError, TailorError
+from torchtailor.passes.shard.wires import GhostWire, Wire
+
+Result = TypeVar("Result")
+
+_SUBJECT = "the ranks' check of their call"
+_FIELDS = 4
+_MOST_SAMPLES = 512
+_ROUNDING = 1e-5
+
+
+def gathered(value: Result, groups: Sequence[Any]) -> list[Result]:
+    """Every rank's value, in the mesh's order."""
+    values = [value]
+    for group in reversed(groups):
+        found: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(found, values, group=group)
+        values = list(itertools.chain.from_iterable(found))
+    return values
+
+
+def together(
+    work: Callable[[], Result], groups: Sequence[Any], *, share: bool = False
+) -> tuple[Result, list[Any]]:
+    """Run `work` on each rank; if it raises on any, all raise. With `share`, all get everyone's results too."""
+    try:
+        result = work()
+    except Exception as error:
+        told = error if isinstance(error, TailorError) else PlanError(f"{type(error).__name__}: {error}")
+        gathered((told, None), groups)
+        raise
+    outcomes = gathered((None, result if share else None), groups)
+    for rank, (failure, _) in enumerate(outcomes):
+        if isinstance(failure, TailorError):
+            failure.add_note(f"This happened on rank {rank} of the mesh.")
+            raise failure
+    return result, [shared for _, shared in outcomes]
+
+
+def agree_on_call(wire: Wire, device: torch.device, call: str, common: Sequence[Tensor], seed: int) -> int:
+    """Raise unless all ranks describe their `call` alike and hold the same `common`. Returns the first's seed."""
+    digest = int.from_bytes(hashlib.sha256(call.encode()).digest()[:6], "big")
+    rows = _exchange(
+        wire, torch.tensor([digest, seed, *_checksum(common)], dtype=torch.float64, device=device)
+    )
+    first = rows[0]
+    for rank, row in enumerate(rows):
+        if row[0] != first[0]:
+            raise PlanError(
+                f"Ranks 0 and {rank} called the sharded model differently: with other shapes, options, training "
+                "flags, grad mode or autocast. All ranks must make the same calls."
+            )
+        if abs(row[2] - first[2]) > _ROUNDING * max(row[3], first[3]):
+            raise PlanError(
+                f"Ranks 0 and {rank} passed different values for an input that must be the same on all. "
+                "Pass every rank the whole batch, or plan with per_rank_batch=True."
+            )
+    return int(first[1])
+
+
+def rehearse_agreement(wire: GhostWire) -> None:
+    _gather(wire, torch.empty(_FIELDS, dtype=torch.float64))
+
+
+def _exchange(wire: Wire, message: Tensor) -> list[list[float]]:
+    return _gather(wire, message).view(-1, _FIELDS).tolist()
+
+
+def _gather(wire: Wire, message: Tensor) -> Tensor:
+    for mesh_dim, ranks in reversed(list(enumerate(wire.rank.mesh))):
+        if ranks > 1:
+            message = wire.all_gather(message, mesh_dim, _SUBJECT)
+    return message
+
+
+def _checksum(tensors: Sequence[Tensor]) -> tuple[float, float]:
+    """A weighted sum of a sample, and its scale: inputs that each rank computed may differ by rounding."""
+    total = scale = 0.0
+    for tensor in tensors:
+        values = [value for value in _sample(tensor) if math.isfinite(value)]
+        # Each tensor counts alike, so that large token numbers do not drown small features.
+        size = math.sqrt(math.fsum(value * value for value in values)) or 1.0
+        total += (
+            math.log(size) + math.fsum(value * math.sin(1 + at) for at, value in enumerate(values)) / size
+        )
+        scale += 1
+    return total, scale
+
+
+def _sample(tensor: Tensor) -> list[float]:
+    """Evenly spaced elements, read without allocating a tensor."""
+    if tensor.is_meta or tensor.layout is not torch.strided:
+        return []
+    view = tensor.detach()
+    while view.numel() > _MOST_SAMPLES:
+        dim = max(range(view.ndim), key=view.size)
+        view = view[(slice(None),) * dim + (slice(None, None, 2),)]
+    values = [view.tolist()]
+    for _ in range(view.ndim):
+        values = list(itertools.chain.from_iterable(values))
+    return [complex(value).real for value in values]  # type: ignore[call-overload]

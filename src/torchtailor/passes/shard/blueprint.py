@@ -1,0 +1,109 @@
+"""Copies of a model that hold other parameters, and the calls that stand for all ranks' together."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtailor._torch.sharding import has_backward_hooks, own_tables
+from torchtailor._torch.storage import is_wrapper
+from torchtailor.errors import InputError
+from torchtailor.graph.state import model_tensors
+from torchtailor.graph.structure import build, flatten
+from torchtailor.passes.calls import Call
+from torchtailor.passes.twin import Model, twin
+
+
+def with_tensors(model: Model, replace: Callable[[str, str, Tensor], Tensor]) -> Model:
+    """A twin that holds `replace(kind, name, tensor)` in place of each tensor. Tied ones stay tied."""
+    result = twin(model)
+    for module in result.modules():
+        own_tables(module)
+    made: dict[int, Tensor] = {}
+    slots = sorted(model_tensors(model).items(), key=lambda item: item[0].kind != "parameter")
+    for slot, tensor in slots:
+        if id(tensor) not in made:
+            made[id(tensor)] = replace(slot.kind, slot.name, tensor)
+        slot.table(result)[slot.attribute] = made[id(tensor)]
+    return result
+
+
+def weightless(model: Model, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Model:
+    """With dense `meta` parameters, of these `shapes` or else of their whole ones."""
+
+    def replace(kind: str, name: str, tensor: Tensor) -> Tensor:
+        if kind != "parameter":
+            return tensor
+        shape = tensor.shape if shapes is None else shapes[name]
+        return nn.Parameter(torch.empty(shape, dtype=tensor.dtype, device="meta"), tensor.requires_grad)
+
+    return with_tensors(model, replace)
+
+
+def batch_of(call: Call) -> list[bool]:
+    """For each tensor of a call, whether it is as long as the first one that has any dimension."""
+    tensors = flatten(call).tensors
+    size = next((len(tensor) for tensor in tensors if tensor.ndim), None)
+    if size is None:
+        raise InputError("per_rank_batch needs an input whose first dimension is the batch.")
+    return [tensor.ndim > 0 and len(tensor) == size for tensor in tensors]
+
+
+def whole_batch(call: Call, ranks: int) -> Call:
+    """The call on all ranks' batches, one after the other, without values."""
+    flat = flatten(call)
+    tensors = [
+        t.new_empty((len(t) * ranks, *t.shape[1:]), device="meta", requires_grad=t.requires_grad)
+        if is_batch
+        else t
+        for t, is_batch in zip(flat.tensors, batch_of(call), strict=True)
+    ]
+    whole: Call = build(flat.structure, tensors)[0]
+    return whole
+
+
+def only_the_loss(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A wrapper that leaves `None` in place of the other outputs, if there is a loss."""
+    output = forward(*args, **kwargs)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if type(output) in (tuple, list) and output and isinstance(output[0], Tensor) and output[0].ndim == 0:
+        return type(output)([output[0], *[None] * (len(output) - 1)])
+    if not isinstance(loss, Tensor):
+        return output
+    if dataclasses.is_dataclass(output):
+        names = (field.name for field in dataclasses.fields(output) if field.init)
+        return type(output)(**{name: loss if name == "loss" else None for name in names})  # type: ignore[misc]
+    if isinstance(output, tuple):
+        return type(output)(*(item if item is loss else None for item in output))
+    result = copy.copy(output)
+    fields = result if isinstance(result, dict) else vars(result)
+    fields.update({name: None for name in fields if name != "loss"})
+    return result
+
+
+def require_plain(model: nn.Module) -> None:
+    """Refuse what a rank's program would get wrong or leave out."""
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise InputError(f"Parameter {name!r} has no shape yet. Run the model once before sharding it.")
+        if is_wrapper(parameter) or parameter.layout is not torch.strided or parameter.is_quantized:
+            raise InputError(
+                f"Parameter {name!r} is a {type(parameter.data).__name__} that is sharded, sparse or quantised "
+                "already. Shard the model with plain weights."
+            )
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+            and module.sparse
+            and module.weight.requires_grad
+        ):
+            raise InputError(
+                f"Module {name!r} has sparse gradients, which ranks cannot sum. Set sparse=False."
+            )
+        if name and has_backward_hooks(module):
+            raise InputError(
+                f"Module {name!r} has a backward hook, which a sharded model would not run. Remove it."
+            )

@@ -1,0 +1,157 @@
+"""A sharding plan, and putting it to work under `torchrun`."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch.distributed as dist
+from rich.console import RenderableType
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from torchtailor.errors import InputError, PlanError
+from torchtailor.hardware.devices import Device, resolve_device
+from torchtailor.passes.fingerprint import require_match
+from torchtailor.passes.plan import Plan
+from torchtailor.passes.shard.agreement import together
+from torchtailor.passes.shard.blueprint import require_plain
+from torchtailor.passes.shard.loading import load_checkpoint
+from torchtailor.passes.shard.runtime import Runtime
+from torchtailor.passes.shard.verification import verify_on_ranks
+from torchtailor.passes.shard.weights import distributed, stored_names
+from torchtailor.passes.shard.wires import GroupWire
+from torchtailor.passes.twin import Model, wrap_forward
+from torchtailor.profiling.step import Loss, OptimizerFactory, Step, default_loss
+from torchtailor.records.files import Format, StrPath
+from torchtailor.records.plan import Verification
+from torchtailor.records.shard import ShardRecord
+from torchtailor.report.shard import shard_view
+from torchtailor.units import format_shape
+
+
+class ShardPlan(Plan, ShardRecord):
+    """Where each weight lies on a mesh of ranks, and how each op is cut."""
+
+    FORMAT = Format("shard-plan")
+
+    def apply(  # type: ignore[override]
+        self,
+        model: Model,
+        device_mesh: DeviceMesh | None = None,
+        *,
+        checkpoint: StrPath | None = None,
+        loss: Loss | None = None,
+    ) -> Model:
+        """A model of the same class whose parameters are DTensors. Every rank calls this; `model` stays as it was.
+
+        Args:
+            model: with real weights, of which the first rank's count, or on `meta`.
+            device_mesh: of the plan's shape. By default one over all ranks.
+            checkpoint: the weights: a `torch.distributed.checkpoint`, safetensors, or a file of `torch.save`.
+            loss: that of a plan from a file, for when the model must plan again.
+
+        Raises:
+            PlanError: on every rank, if any has another plan, model or mesh.
+        """
+        wire = GroupWire(self._device_mesh(device_mesh))
+        _, offers = together(
+            lambda: self._offer(model, wire.device_mesh, checkpoint), wire.groups, share=True
+        )
+        _require_same([digest for digest, _ in offers])
+        dims = {name: weight.dims for name, weight in self.weights.items()}
+        sharded = distributed(model, dims, wire, offers[0][1], allocate=checkpoint is not None)
+        if checkpoint is not None:
+            together(lambda: load_checkpoint(sharded, checkpoint, dims, wire), wire.groups)
+        wrap_forward(
+            sharded, Runtime(self, wire, self._device(wire), loss or self._known("loss") or default_loss)
+        )
+        return sharded
+
+    def verify(  # type: ignore[override]
+        self,
+        model: nn.Module,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        device_mesh: DeviceMesh | None = None,
+        loss: Loss | None = None,
+        optimizer: str | OptimizerFactory | None = None,
+        tolerance: float | None = None,
+    ) -> Verification:
+        """On every rank, really run the step whole and sharded, with dropout off. The peak is this rank's.
+
+        Raises:
+            PlanError: on every rank, if outputs, gradients or buffers differ, or a real peak is above the budget.
+        """
+        mesh, loss = self._device_mesh(device_mesh), loss or self._known("loss")
+        sharded = self.apply(model, mesh, loss=loss)
+        given = optimizer or self._known("optimizer")
+        return verify_on_ranks(self, model, sharded, args, kwargs, GroupWire(mesh), loss, given, tolerance)
+
+    def __rich__(self) -> RenderableType:
+        return shard_view(self)
+
+    def _whole_view(self) -> RenderableType:
+        return shard_view(self, whole=True)
+
+    def _made_for(self, step: Step) -> Self:
+        """Remember what no file can hold, for as long as this object lives."""
+        vars(self)["_context"] = {"loss": step.loss, "optimizer": step.optimizer, "device": step.device}
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_context"}
+
+    def _known(self, name: str) -> Any:
+        return vars(self).get("_context", {}).get(name)
+
+    def _device(self, wire: GroupWire) -> Device:
+        with contextlib.suppress(InputError):  # a device of the user's own is not in the file
+            return resolve_device(self._known("device") or self.after.step.device, wire.device)
+        return resolve_device(None, wire.device)
+
+    def _device_mesh(self, given: DeviceMesh | None) -> DeviceMesh:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise PlanError(
+                f"A sharded model runs on {math.prod(self.mesh)} processes. Start them with torchrun, and call "
+                "torch.distributed.init_process_group() first."
+            )
+        if given is None:
+            _, meshes = together(
+                lambda: self._suiting((dist.get_world_size(),), exactly=False), [None], share=True
+            )
+            _require_same(meshes)
+            return init_device_mesh("cuda" if "nccl" in dist.get_backend() else "cpu", self.mesh)
+        if not isinstance(given, DeviceMesh) or given.get_coordinate() is None:
+            raise InputError(f"device_mesh must be a DeviceMesh that includes this rank, not {given!r:.80}.")
+        return given
+
+    def _suiting(self, shape: tuple[int, ...], *, exactly: bool) -> tuple[int, ...]:
+        if shape != self.mesh if exactly else math.prod(shape) != math.prod(self.mesh):
+            raise PlanError(
+                f"This plan is for a mesh of {format_shape(self.mesh)} ranks, but the "
+                f"{'device mesh has' if exactly else 'world size is'} {format_shape(shape)}. Start "
+                f"{math.prod(self.mesh)} processes with the mesh {self.mesh}, or plan for this one."
+            )
+        return self.mesh
+
+    def _offer(
+        self, model: nn.Module, device_mesh: DeviceMesh, checkpoint: StrPath | None
+    ) -> tuple[str, set[str]]:
+        """A digest of all that ranks must agree on, and the tensors whose values this one could send."""
+        self._suiting(tuple(device_mesh.shape), exactly=True)
+        require_plain(model)
+        require_match(self.model, model)
+        text = repr((self.model, self.setting, self.weights, self.schedule, checkpoint is None))
+        real = {name for name, tensor in stored_names(model).items() if not tensor.is_meta}
+        return hashlib.sha256(text.encode()).hexdigest(), real if checkpoint is None else set()
+
+
+def _require_same(values: list[Any]) -> None:
+    if (rank := next((rank for rank, value in enumerate(values) if value != values[0]), None)) is not None:
+        raise PlanError(
+            f"Ranks 0 and {rank} hold different plans. Plan once, and give all ranks that plan: save and load it, "
+            "or send it with torch.distributed.broadcast_object_list."
+        )

@@ -1,0 +1,56 @@
+"""From a step to the best way found to run it on a mesh."""
+
+from collections.abc import Mapping, Sequence
+
+from torchtailor.errors import BudgetError
+from torchtailor.passes.budget import out_of_reach
+from torchtailor.passes.progress import Progress
+from torchtailor.passes.shard.formulation import Formulation, Optimizer, Space
+from torchtailor.passes.shard.problem import Capture, Dims, Problem
+from torchtailor.passes.shard.recomputation import with_recomputation
+from torchtailor.passes.shard.search import Candidate, Search, best_of
+from torchtailor.profiling.step import Step
+from torchtailor.records.profile import ProfileRecord
+from torchtailor.records.shard import Setting
+from torchtailor.units import format_shape
+
+
+def best_candidate(
+    capture: Capture, settings: Sequence[Setting], pins: Mapping[str, Dims], optimizer: Optimizer
+) -> Candidate:
+    """`settings` differ only in their meshes and links."""
+    found: list[Candidate] = []
+    budget, time_limit = settings[0].budget, settings[0].time_limit / len(settings)
+    with Progress() as progress:
+        for setting in settings:
+            progress.tell(f"searching the mesh {format_shape(setting.mesh)}")
+            problem = Problem(capture, setting)
+            space = Space(problem, problem.weight_layouts(pins), optimizer)
+            search = Search(Formulation(space), time_limit)
+            found.append(search.best(budget))
+            if setting.may_recompute and capture.step.train and not search.has_room:
+                progress.tell(f"searching the mesh {format_shape(setting.mesh)}, with recomputation")
+                found += with_recomputation(space, budget, time_limit)
+    best = best_of(found, budget)
+    if budget is not None and not best.fits(budget):
+        raise _out_of_reach(budget, best, has_pins=bool(pins))
+    return best
+
+
+def _out_of_reach(budget: int, best: Candidate, *, has_pins: bool) -> BudgetError:
+    setting, train = best.problem.setting, best.problem.step.train
+    remedies = {
+        "more ranks": True,
+        "a smaller batch": True,
+        "fewer pins": has_pins,
+        "loss_only=True, so that no rank holds the whole output": train and not setting.loss_only,
+        "per_rank_batch=True": not setting.per_rank_batch,
+        "fit(mesh=...), which also recomputes activations": train and not setting.may_recompute,
+    }
+    return out_of_reach(budget, best.rehearsal.trace, [remedy for remedy, helps in remedies.items() if helps])
+
+
+def optimizer_of(step: Step, before: ProfileRecord) -> Optimizer:
+    trained = sum(p.numel() * p.element_size() for p in step.model.parameters() if p.requires_grad)
+    seconds = before.seconds.optimizer if before.seconds else 0.0
+    return Optimizer(before.memory.optimizer / trained, seconds / trained) if trained else Optimizer()

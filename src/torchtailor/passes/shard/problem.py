@@ -1,0 +1,171 @@
+"""One call of a model on a mesh, and a way to run it."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from torchtailor.errors import InputError, PlanError
+from torchtailor.graph.export import Exported, export
+from torchtailor.graph.structure import flatten
+from torchtailor.passes.call_key import Modes, call_key, named_call
+from torchtailor.passes.calls import Call
+from torchtailor.passes.shard.blueprint import batch_of, only_the_loss, weightless, whole_batch
+from torchtailor.passes.shard.layout import Layout, Shape, from_dims, replicated
+from torchtailor.passes.shard.routes import Route, Router
+from torchtailor.passes.shard.source import Source, static_shape
+from torchtailor.passes.shard.strategies import Strategy, kinds_of
+from torchtailor.passes.twin import wrap_forward
+from torchtailor.profiling.step import Step
+from torchtailor.records.shard import Schedule, Setting
+
+Dims = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    strategies: dict[Node, Strategy]
+    weights: dict[Node, Layout]
+    recomputed: frozenset[str] = frozenset()
+
+
+class Capture:
+    """A step's graph, for any mesh with this many ranks."""
+
+    def __init__(self, step: Step, setting: Setting, place: torch.device) -> None:
+        model = weightless(step.model)
+        self.step = step = dataclasses.replace(step, model=model)
+        step.set_mode()
+        if setting.loss_only and step.train and model.training:
+            wrap_forward(model, only_the_loss)
+        call: Call = step.args, step.kwargs
+        world = math.prod(setting.mesh)
+        whole = whole_batch(call, world) if setting.per_rank_batch else call
+        exported = _export(step, whole, place)
+        self.source = Source(exported, model, *whole, train=step.train)
+        key = call_key(model, named_call(model, *call), Modes(step.train, step.autocast))
+        self.digest = hashlib.sha256(repr((key, self.source.digest)).encode()).hexdigest()[:32]
+        self.batch_dims: dict[Node, int] = {}
+        """Inputs of which a rank has only its own rows."""
+        self.output_dims: list[int | None] = [None] * len(self.source.outputs)
+        if setting.per_rank_batch:
+            self.batch_dims = {
+                node: 0 for node, own in zip(exported.inputs, batch_of(call), strict=True) if own
+            }
+            self.output_dims = _batch_dims(self.source, _export(step, call, place), world)
+
+
+def _export(step: Step, call: Call, place: torch.device) -> Exported:
+    with torch.inference_mode(False), torch.set_grad_enabled(step.train):
+        return export(step.model, *call, autocast=step.autocast, device=place, root_hooks=False)
+
+
+def _batch_dims(source: Source, local: Exported, world: int) -> list[int | None]:
+    """For each output, the dimension that grows with the batch."""
+    own = [static_shape(node) for node in local.graph_module.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
+    whole = [source.shapes.get(node) for node in source.outputs]
+    writes_an_input = not source.rigid.isdisjoint(source.exported.inputs)
+    if writes_an_input or source.exported.assigned or len(own) != len(whole):
+        raise InputError(
+            "per_rank_batch cannot be used with a model that changes its inputs or assigns its attributes. "
+            "Pass every rank the whole batch."
+        )
+    return [_batch_dim(mine, theirs, world) for mine, theirs in zip(own, whole, strict=True)]
+
+
+def _batch_dim(own: Shape | None, whole: Shape | None, world: int) -> int | None:
+    if own is not None and whole is not None:
+        for dim in range(len(own)):
+            if own != whole and (*own[:dim], own[dim] * world, *own[dim + 1 :]) == whole:
+                return dim
+        if own == whole:
+            return None
+    raise InputError(
+        f"per_rank_batch cannot tell a rank's share of an output of shape {whole}, which for one rank's batch "
+        f"is {own}. Pass every rank the whole batch."
+    )
+
+
+class Problem:
+    def __init__(self, capture: Capture, setting: Setting) -> None:
+        self.capture, self.setting = capture, setting
+        self.source, self.step = capture.source, capture.step
+        self.mesh, self.world, self.whole = setting.mesh, math.prod(setting.mesh), replicated(setting.mesh)
+        self.router = Router(self.mesh, setting.links)
+        self.kinds = kinds_of(self.source, self.mesh)
+        self.input_layouts = {node: self._rows(node, dim) for node, dim in capture.batch_dims.items()}
+        self.output_layouts = list(map(self._rows, self.source.outputs, capture.output_dims))
+
+    def _rows(self, node: Node, dim: int | None) -> Layout:
+        return self.whole if dim is None else self.stored(node, (dim,) * len(self.mesh))
+
+    def stored(self, node: Node, dims: Dims) -> Layout:
+        return from_dims(dims, self.source.shapes[node], self.mesh)
+
+    def layout_of(self, value: Node, assignment: Assignment) -> Layout:
+        if value.op != "call_function":
+            return assignment.weights.get(value) or self.input_layouts.get(value, self.whole)
+        if value in self.kinds:
+            return assignment.strategies[value].outputs[0]
+        return self.item_of(value, assignment.strategies.get(value.all_input_nodes[0]))
+
+    def item_of(self, item: Node, strategy: Strategy | None) -> Layout:
+        return strategy.outputs[item.args[1]] if strategy and any(strategy.choices) else self.whole  # type: ignore[call-overload, no-any-return]
+
+    def route(self, value: Node, source: Layout, target: Layout) -> Route:
+        return self.router.route(self.source.shapes[value], self.source.itemsize(value), source, target)
+
+    def nbytes(self, value: Node, layout: Layout) -> int:
+        """On the first rank."""
+        return self.router.elements(layout, self.source.shapes[value]) * self.source.itemsize(value)
+
+    def updates_buffer(self, node: Node) -> bool:
+        """Whether it writes to a tensor of the model that nothing in this call reads."""
+        effects = self.source.effects
+        targets = effects.writes(node)
+        if (
+            len(targets) != 1
+            or targets[0] is not self.source.operands[node][0]
+            or node in self.source.needs_grad
+        ):
+            return False
+        users = (user for alias in effects.aliases(node) for user in alias.users)
+        return effects.is_external(node) and all(user in effects.writers(node) for user in users)
+
+    def schedule(self, assignment: Assignment) -> Schedule:
+        cuts = tuple(assignment.strategies[node].code for node in self.kinds)
+        return Schedule(self.capture.digest, cuts, tuple(sorted(assignment.recomputed)))
+
+    def assignment(self, schedule: Schedule, dims: Mapping[str, Dims]) -> Assignment | None:
+        """`None` if the schedule is not for this graph."""
+        if schedule.graph != self.capture.digest or len(schedule.cuts) != len(self.kinds):
+            return None
+        strategies = {}
+        for (node, kind), code in zip(self.kinds.items(), schedule.cuts, strict=True):
+            if (strategy := kind.decode(code)) is None:
+                return None
+            strategies[node] = strategy
+        return Assignment(strategies, self.weight_layouts(dims), frozenset(schedule.recomputed))
+
+    def weight_layouts(self, dims: Mapping[str, Dims]) -> dict[Node, Layout]:
+        """Of the weights that `dims` names."""
+        layouts = {
+            node: self.stored(node, dims[name]) for node, name in self.source.weights.items() if name in dims
+        }
+        for node, layout in layouts.items():
+            if node in self.source.rigid and layout != self.whole:
+                raise PlanError(
+                    f"{self.source.weights[node]!r} cannot be sharded, because this call changes it in place. "
+                    "Pin it to Replicate()."
+                )
+        return layouts
+
+
+def home_of(model: nn.Module, call: Call) -> torch.device:
+    tensors = (*model.parameters(), *model.buffers(), *flatten(call).tensors)
+    return next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu"))

@@ -1,0 +1,248 @@
+"""What one rank runs: ops on plain local tensors, with conversions between them."""
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils.checkpoint import checkpoint
+
+from torchtailor.graph.origin import origin
+from torchtailor.passes.shard.conversion import Conversion, gathered_again
+from torchtailor.passes.shard.layout import Layout
+from torchtailor.passes.shard.problem import Assignment, Problem
+from torchtailor.passes.shard.source import PRODUCTS, is_item, is_lender, name_of
+from torchtailor.passes.shard.wires import Wire
+
+_SEED = "seed"
+
+
+class _Instruction(NamedTuple):
+    result: Hashable
+    function: Callable[..., Any]
+    arguments: tuple[Hashable, ...]
+    block: Hashable = None
+    """The module call that is recomputed along with it, if any."""
+    once: bool = False
+    """It updates a buffer, which recomputation must not do again."""
+
+
+class _Sequence:
+    """Runs instructions, and drops each value after its last use."""
+
+    def __init__(
+        self, instructions: Sequence[_Instruction], inputs: Sequence[Hashable], outputs: Sequence[Hashable]
+    ) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        needed, steps = set(outputs), []
+        for instruction in reversed(instructions):
+            done = {instruction.result, *instruction.arguments} - needed
+            needed.update(instruction.arguments)
+            steps.append((instruction, done))
+        self._steps = steps[::-1]
+
+    def __call__(self, *inputs: Any, again: bool = False) -> tuple[Any, ...]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for (result, function, arguments, _, once), done in self._steps:
+            values[result] = (
+                values[arguments[0]] if once and again else function(*[values[key] for key in arguments])
+            )
+            for key in done:
+                del values[key]
+        return tuple(values[key] for key in self._outputs)
+
+    def recomputed(self, *inputs: Any) -> Any:
+        runs = itertools.count()
+        # Random ops bring their own seeds.
+        return checkpoint(
+            lambda *xs: self(*xs, again=next(runs) > 0),
+            *inputs,
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+
+
+def build_program(problem: Problem, assignment: Assignment, wire: Wire) -> Callable[..., tuple[Any, ...]]:
+    """A function of a seed that all ranks share, and then of the exported graph's arguments."""
+    builder = _Builder(problem, assignment, wire)
+    for node in problem.source.ops:
+        builder.add(node)
+    outputs = [builder.output(index, node) for index, node in enumerate(problem.source.outputs)]
+    instructions = list(_with_checkpoints(builder.instructions, outputs))
+    return _Sequence(instructions, [_SEED, *problem.source.placeholders], outputs)
+
+
+def _with_checkpoints(instructions: list[_Instruction], outputs: list[Hashable]) -> Iterator[_Instruction]:
+    last_use = {key: index for index, instruction in enumerate(instructions) for key in instruction.arguments}
+    last_use |= dict.fromkeys(outputs, len(instructions))
+    end = 0
+    for block, group in itertools.groupby(instructions, key=lambda instruction: instruction.block):
+        members = list(group)
+        end += len(members)
+        if block is None:
+            yield from members
+            continue
+        made = dict.fromkeys(member.result for member in members)
+        taken = tuple(dict.fromkeys(key for member in members for key in member.arguments if key not in made))
+        given = [key for key in made if last_use.get(key, 0) >= end]
+        yield _Instruction((block, end), _Sequence(members, taken, given).recomputed, taken)
+        yield from (_Instruction(key, operator.itemgetter(i), ((block, end),)) for i, key in enumerate(given))
+
+
+class _Builder:
+    def __init__(self, problem: Problem, assignment: Assignment, wire: Wire) -> None:
+        self.instructions: list[_Instruction] = []
+        self._problem, self._source, self._assignment, self._wire = problem, problem.source, assignment, wire
+        self._made: set[Hashable] = set()
+        self._block: Hashable = None
+
+    def add(self, node: Node) -> None:
+        source = self._source
+        self._block = next(
+            (call for call in origin(node).calls if call.path in self._assignment.recomputed), None
+        )
+        if is_item(node):
+            self._emit(node, operator.itemgetter(node.args[1]), node.all_input_nodes[0])
+            return
+        strategy = self._assignment.strategies[node]
+        gathers: dict[int, Conversion] = {}
+        arguments = []
+        for position, (value, layout) in enumerate(zip(source.operands[node], strategy.inputs, strict=True)):
+            if layout and value in source.from_weights and self._route(value, layout).gathers:
+                gathers[position] = self._conversion(value, layout, self._cast(node, value))
+            arguments.append(
+                self._local(value) if position in gathers else self._operand(node, position, layout)
+            )
+        function = _on_operands(node, self._problem.kinds[node].function(strategy, self._wire.rank))
+        if gathers:
+            function = functools.partial(_with_gathers, function, gathers)
+        if node in source.rigid and node in source.shapes and not source.effects.bases(node):
+            function = functools.partial(_with_strides, function, node.meta["val"].stride())
+        if source.effects.is_random(node):
+            # Ranks that hold the same piece draw the same numbers.
+            place = [
+                at if choice else 0
+                for at, choice in zip(self._wire.rank.coordinates, strategy.choices, strict=True)
+            ]
+            function = functools.partial(_with_seed, function, self._wire, (source.position[node], *place))
+            arguments.insert(0, _SEED)
+        self._emit(node, function, *arguments, once=self._problem.updates_buffer(node))
+
+    def output(self, index: int, node: Node) -> Hashable:
+        self._block = None
+        layout = self._problem.output_layouts[index]
+        key = self._converted(node, layout, ("output", index))
+        if layout == self._problem.whole or node not in self._source.needs_grad:
+            return key
+        return self._emit(
+            ("mean", index), lambda rows: _ScaleGradient.apply(rows, 1 / self._problem.world), key
+        )
+
+    def _emit(
+        self, result: Hashable, function: Callable[..., Any], *arguments: Hashable, once: bool = False
+    ) -> Hashable:
+        if result not in self._made:
+            self._made.add(result)
+            self.instructions.append(_Instruction(result, function, arguments, self._block, once))
+        return result
+
+    def _local(self, value: Node) -> Hashable:
+        if value.op == "get_attr":
+            body = operator.attrgetter(str(value.target))(self._source.exported.graph_module)
+            return self._emit(value, lambda: body)
+        # At its first use, so that backward hands its gradient over as soon as there is one.
+        return (
+            self._emit(("local", value), self._wire.local, value) if value in self._source.weights else value
+        )
+
+    def _operand(self, user: Node, position: int, layout: Layout | None) -> Hashable:
+        value = self._source.operands[user][position]
+        if layout is None and is_lender(user, position):
+            shape = self._source.shapes[value]
+            return self._emit((user, "lender"), lambda x: x.new_empty(()).expand(shape), self._local(value))
+        # A write may come between two users of a rigid value.
+        return self._converted(value, layout, user if value in self._source.rigid else None)
+
+    def _converted(self, value: Node, layout: Layout | None, owner: Hashable) -> Hashable:
+        local = self._local(value)
+        if layout is None or value not in self._source.shapes or not self._route(value, layout).moves:
+            return local
+        return self._emit((value, layout, owner), self._conversion(value, layout), local)
+
+    def _route(self, value: Node, layout: Layout) -> Any:
+        return self._problem.route(value, self._problem.layout_of(value, self._assignment), layout)
+
+    def _conversion(self, value: Node, layout: Layout, cast: torch.dtype | None = None) -> Conversion:
+        source = self._source
+        return Conversion.along(
+            self._route(value, layout), source.shapes[value], self._wire, source.subject(value), cast
+        )
+
+    def _cast(self, user: Node, weight: Node) -> torch.dtype | None:
+        """Only autocast gives a product of a float32 weight another dtype."""
+        if name_of(user) not in PRODUCTS or weight.meta["val"].dtype != torch.float32:
+            return None
+        dtype: torch.dtype = user.meta["val"].dtype
+        return dtype if dtype in (torch.float16, torch.bfloat16) else None
+
+
+def _on_operands(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*operands: Any) -> Any:
+        args, kwargs = with_operands(node, operands)
+        return function(*args, **kwargs)
+
+    count = sum(isinstance(argument, Node) for argument in node.args)
+    leading, rest = node.args[:count], node.args[count:]
+    nested: list[Node] = []
+    map_arg((rest, node.kwargs), nested.append)
+    if nested or not all(isinstance(argument, Node) for argument in leading):
+        return run
+    return lambda *operands: function(*operands, *rest, **node.kwargs)
+
+
+def with_operands(node: Node, operands: Sequence[Any]) -> tuple[Any, Any]:
+    """The node's `args` and `kwargs`, with these in place of its nodes."""
+    given = iter(operands)
+    return map_arg((node.args, node.kwargs), lambda _: next(given))
+
+
+def _with_gathers(function: Callable[..., Any], gathers: dict[int, Conversion], *pieces: Any) -> Any:
+    operands = [gathers[at](piece) if at in gathers else piece for at, piece in enumerate(pieces)]
+    wholes = [(operands[at], pieces[at], conversion) for at, conversion in gathers.items()]
+    with gathered_again(wholes) if torch.is_grad_enabled() else contextlib.nullcontext():
+        return function(*operands)
+
+
+def _with_strides(function: Callable[..., Tensor], strides: tuple[int, ...], *operands: Any) -> Tensor:
+    result = function(*operands)
+    return (
+        result
+        if result.stride() == strides
+        else result.new_empty_strided(result.shape, strides).copy_(result)
+    )
+
+
+def _with_seed(
+    function: Callable[..., Any], wire: Wire, place: tuple[int, ...], seed: int, *operands: Any
+) -> Any:
+    with wire.seeded(hash((seed, *place)) % 2**63):
+        return function(*operands)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    """Ranks that each take a loss of their own rows get the mean of their gradients, as under DDP."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, scale: float) -> Tensor:
+        context.scale = scale
+        return rows.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.scale, None

@@ -1,0 +1,126 @@
+"""Traces the very program that a rank runs, on ghosts and without a process group."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from torchtailor.passes.budget import needed
+from torchtailor.passes.shard.agreement import rehearse_agreement
+from torchtailor.passes.shard.blueprint import weightless
+from torchtailor.passes.shard.layout import Layout, Rank, Shape, Split, all_ranks, is_even, local_shape
+from torchtailor.passes.shard.problem import Assignment, Problem
+from torchtailor.passes.shard.program import build_program
+from torchtailor.passes.shard.source import PRODUCTS, name_of
+from torchtailor.passes.shard.wires import GhostWire
+from torchtailor.passes.twin import wrap_forward
+from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.summary import Trace, summarise
+from torchtailor.records.profile import Phases
+from torchtailor.records.shard import Collective
+from torchtailor.report.profile import Profile
+
+_MOST_TRACED_ALONG_A_DIMENSION = 4
+_DEPEND_ON_POSITION = PRODUCTS | {"aten.scaled_dot_product_attention"}
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    trace: Trace
+    """Of the rank that needs most."""
+    needed: int
+    profile: Profile
+    """With the time of the slowest rank, and of the collectives."""
+    collectives: tuple[Collective, ...]
+    peaks: tuple[int, ...]
+
+    @property
+    def seconds(self) -> float:
+        return self.profile.seconds.total if self.profile.seconds else 0.0
+
+
+def rehearse(problem: Problem, assignment: Assignment) -> Rehearsal:
+    samples = [_coordinates_to_trace(problem, assignment, mesh_dim) for mesh_dim in range(len(problem.mesh))]
+    runs = {at: _trace(problem, assignment, Rank(problem.mesh, at)) for at in itertools.product(*samples)}
+    profiles = {
+        at: _with_collectives(summarise(trace), collectives) for at, (trace, collectives) in runs.items()
+    }
+    needs = {at: needed(trace) for at, (trace, _) in runs.items()}
+    fullest = max(runs, key=lambda at: profiles[at].memory.peak)
+    slowest = max(
+        (profile.seconds for profile in profiles.values() if profile.seconds),
+        key=lambda s: s.total,
+        default=None,
+    )
+    peaks = []
+    for rank in all_ranks(problem.mesh):
+        alike = (
+            [at] if at in traced else traced for at, traced in zip(rank.coordinates, samples, strict=True)
+        )
+        peaks.append(max(profiles[at].memory.peak for at in itertools.product(*alike)))
+    profile = dataclasses.replace(profiles[fullest], seconds=slowest)
+    return Rehearsal(
+        runs[max(needs, key=needs.__getitem__)][0],
+        max(needs.values()),
+        profile,
+        next(iter(runs.values()))[1],
+        tuple(peaks),
+    )
+
+
+def _coordinates_to_trace(problem: Problem, assignment: Assignment, mesh_dim: int) -> list[int]:
+    """One serves if all do the same. Otherwise the first has the largest pieces and the last the most keys."""
+    ranks = problem.mesh[mesh_dim]
+    splits = ((layout[mesh_dim], shape) for layout, shape in _layouts(problem, assignment))
+    is_uneven = any(isinstance(split, Split) and not is_even(split, shape, ranks) for split, shape in splits)
+    is_positional = any(
+        (choice := strategy.choices[mesh_dim]) and problem.kinds[node].factors[choice.factor].runner
+        for node, strategy in assignment.strategies.items()
+        if name_of(node) in _DEPEND_ON_POSITION
+    )
+    if not (is_uneven or is_positional):
+        return [0]
+    return list(range(ranks)) if ranks <= _MOST_TRACED_ALONG_A_DIMENSION else [0, ranks - 1]
+
+
+def _layouts(problem: Problem, assignment: Assignment) -> Iterator[tuple[Layout, Shape]]:
+    shapes = problem.source.shapes
+    yield from ((problem.layout_of(value, assignment), shape) for value, shape in shapes.items())
+    for node, strategy in assignment.strategies.items():
+        used = zip(problem.source.operands[node], strategy.inputs, strict=True)
+        yield from ((layout, shapes[value]) for value, layout in used if layout and value in shapes)
+
+
+def _trace(problem: Problem, assignment: Assignment, rank: Rank) -> tuple[Trace, tuple[Collective, ...]]:
+    source, step = problem.source, problem.step
+    wire = GhostWire(rank, step.device.backend == "cpu", problem.setting.links)
+    program = build_program(problem, assignment, wire)
+    starts = []
+
+    def forward(module: nn.Module, _: Any, args: Any, kwargs: Any) -> Any:
+        starts.append(len(wire.collectives))
+        rehearse_agreement(wire)
+        return source.exported.run(module, args, kwargs, graph=lambda *tensors: program(0, *tensors))
+
+    shapes = {
+        source.weights[node]: local_shape(layout, source.shapes[node], rank)
+        for node, layout in assignment.weights.items()
+    }
+    model = weightless(step.model, shapes)
+    wrap_forward(model, forward)
+    trace = trace_step(dataclasses.replace(step, model=model))
+    return trace, tuple(wire.collectives[starts[-1] :]) * step.accumulate
+
+
+def _with_collectives(profile: Profile, collectives: tuple[Collective, ...]) -> Profile:
+    if (own := profile.seconds) is None:
+        return profile
+    forward, backward = (
+        sum(c.seconds for c in collectives if c.phase == phase) for phase in ("forward", "backward")
+    )
+    return dataclasses.replace(
+        profile, seconds=Phases(own.forward + forward, own.backward + backward, own.optimizer)
+    )

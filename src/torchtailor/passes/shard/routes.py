@@ -1,0 +1,101 @@
+"""The cheapest way from one layout of a tensor to another, and what it costs."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from torchtailor.hardware.links import collective_seconds
+from torchtailor.passes.shard.layout import Layout, Mesh, Placement, Rank, Shape, Split, is_valid, local_shape
+from torchtailor.records.shard import CollectiveKind, Link
+
+Action = CollectiveKind | Literal["keep", "take"]
+
+# What a change of placement does to a value, and to its gradient.
+_ACTIONS: dict[tuple[str, str], tuple[Action, Action]] = {
+    ("whole", "shared"): ("keep", "all-reduce"),
+    ("whole", "split"): ("take", "all-gather"),
+    ("split", "whole"): ("all-gather", "take"),
+    ("split", "shared"): ("all-gather", "reduce-scatter"),
+    ("split", "split"): ("all-to-all", "all-to-all"),
+    ("partial", "whole"): ("all-reduce", "keep"),
+    ("partial", "shared"): ("all-reduce", "all-reduce"),
+    ("partial", "split"): ("reduce-scatter", "all-gather"),
+}
+
+
+class Move(NamedTuple):
+    """A change along one dimension of the mesh."""
+
+    mesh_dim: int
+    source: Layout
+    target: Layout
+    forward: Action
+    backward: Action
+
+
+class Route(NamedTuple):
+    moves: tuple[Move, ...]
+    forward: float
+    """Seconds in collectives."""
+    backward: float
+
+    @property
+    def gathers(self) -> bool:
+        return any(move.forward == "all-gather" for move in self.moves)
+
+    @property
+    def copies(self) -> bool:
+        return any(move.forward != "keep" for move in self.moves)
+
+
+class Router:
+    """Its answers depend on nothing but the mesh and its links, so that all ranks agree with the plan."""
+
+    def __init__(self, mesh: Mesh, links: tuple[Link, ...]) -> None:
+        self.mesh, self.links = mesh, links
+        self._routes: dict[tuple[Shape, int, Layout, Layout], Route] = {}
+        self._sizes: dict[tuple[Layout, Shape], int] = {}
+
+    def elements(self, layout: Layout, shape: Shape) -> int:
+        """On the first rank."""
+        if (size := self._sizes.get((layout, shape))) is None:
+            size = self._sizes[layout, shape] = math.prod(local_shape(layout, shape, Rank.first(self.mesh)))
+        return size
+
+    def route(self, shape: Shape, itemsize: int, source: Layout, target: Layout) -> Route:
+        if source == target:
+            return Route((), 0.0, 0.0)
+        key = shape, itemsize, source, target
+        if key not in self._routes:
+            found = []
+            for move in self._moves(shape, source, target):
+                rest = self.route(shape, itemsize, move.target, target)
+                forward, backward = (self._seconds(action, move, shape, itemsize) for action in move[3:])
+                found.append(Route((move, *rest.moves), forward + rest.forward, backward + rest.backward))
+            nowhere = Route((), math.inf, math.inf)
+            self._routes[key] = min(
+                found, key=lambda r: (r.forward + r.backward, len(r.moves)), default=nowhere
+            )
+        return self._routes[key]
+
+    def _moves(self, shape: Shape, source: Layout, target: Layout) -> Iterator[Move]:
+        """Each goes to the target's placement or gathers a split that is in the way, so routes have no loops."""
+        for mesh_dim, (old, wanted) in enumerate(zip(source, target, strict=True)):
+            for new in dict.fromkeys((wanted, "whole")) if old != wanted else ():
+                layout: Layout = (*source[:mesh_dim], new, *source[mesh_dim + 1 :])  # type: ignore[assignment]
+                actions = _ACTIONS.get((_kind(old), _kind(layout[mesh_dim])))
+                is_one_dim = isinstance(old, Split) and isinstance(new, Split) and old.dim == new.dim
+                if actions and not is_one_dim and is_valid(layout, shape, self.mesh):
+                    yield Move(mesh_dim, source, layout, *actions)
+
+    def _seconds(self, action: Action, move: Move, shape: Shape, itemsize: int) -> float:
+        if action == "keep" or action == "take":  # noqa: PLR1714 (narrows the type)
+            return 0.0
+        elements = max(self.elements(move.source, shape), self.elements(move.target, shape))
+        return collective_seconds(
+            action, elements * itemsize, self.mesh[move.mesh_dim], self.links[move.mesh_dim]
+        )
+
+
+def _kind(placement: Placement) -> str:
+    return "split" if isinstance(placement, Split) else placement

@@ -1,0 +1,175 @@
+"""The forward pass of a sharded model: it finds the program for this call, planning one if it must."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from torchtailor._torch.sharding import has_backward_hooks, hook_numbers
+from torchtailor.errors import BudgetError, PlanError
+from torchtailor.graph.export import Exported, signature
+from torchtailor.graph.state import borrowed
+from torchtailor.graph.structure import flatten
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.call_key import Modes, StepAsCalled, describe_call, modes_now
+from torchtailor.passes.calls import Call
+from torchtailor.passes.shard.agreement import agree_on_call, together
+from torchtailor.passes.shard.blueprint import batch_of, require_plain, whole_batch
+from torchtailor.passes.shard.formulation import Optimizer
+from torchtailor.passes.shard.planner import best_candidate
+from torchtailor.passes.shard.problem import Capture, Dims, Problem
+from torchtailor.passes.shard.program import build_program
+from torchtailor.passes.shard.weights import placements_of
+from torchtailor.passes.shard.wires import GroupWire
+from torchtailor.passes.twin import twin
+from torchtailor.profiling.step import Loss, Step
+from torchtailor.records.shard import Schedule, ShardRecord
+
+_MOST_PROGRAMS = 16
+_SEEDS = 2**52  # They travel as doubles.
+_LONGEST_REPLAN = 10.0
+
+
+class _Prepared(NamedTuple):
+    key: Hashable
+    digest: str
+    exported: Exported
+    program: Callable[..., Any]
+    is_random: bool
+
+
+class Runtime:
+    """A wrapper for the model's `forward`."""
+
+    def __init__(self, plan: ShardRecord, wire: GroupWire, device: Device, loss: Loss) -> None:
+        self._setting, self._schedule, self._wire = plan.setting, plan.schedule, wire
+        self._dims: Mapping[str, Dims] = {name: weight.dims for name, weight in plan.weights.items()}
+        self._device, self._loss, self._accumulate = device, loss, plan.after.step.accumulate
+        self._optimizer_bytes = plan.after.memory.optimizer
+        self._prepared: list[_Prepared] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
+        return self  # It holds nothing of any one model.
+
+    def __reduce__(self) -> Any:
+        raise PlanError(
+            "A sharded model cannot be pickled. Save its state_dict with torch.distributed.checkpoint."
+        )
+
+    def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call: Call = args, kwargs
+        tensors = flatten(call).tensors
+        modes = modes_now(self._wire.device.type)
+        modes = modes._replace(
+            train=modes.train and any(t.requires_grad for t in (*tensors, *module.parameters()))
+        )
+        key = modes, signature(*call), tuple((type(t), t.device) for t in tensors), _state(module)
+        if (prepared := self._find(key, module, call)) is None:
+            agree_on_call(self._wire, self._wire.device, "a new call", (), 0)
+            prepared = self._prepare(key, self._step(module, forward, call, modes))
+        seed = int(torch.randint(_SEEDS, (), device="cpu")) if prepared.is_random else 0
+        is_own = batch_of(call) if self._setting.per_rank_batch else [False] * len(tensors)
+        common = [tensor for tensor, own in zip(tensors, is_own, strict=True) if not own]
+        seed = agree_on_call(self._wire, self._wire.device, prepared.digest, common, seed)
+        program = prepared.program
+        return prepared.exported.run(module, args, kwargs, graph=lambda *values: program(seed, *values))
+
+    def _find(self, key: Hashable, module: nn.Module, call: Call) -> _Prepared | None:
+        for index, prepared in enumerate(self._prepared):
+            if prepared.key != key:
+                continue
+            whole = whole_batch(call, self._wire.device_mesh.size()) if self._setting.per_rank_batch else call
+            if prepared.exported.matches(module, *whole):
+                self._prepared.insert(0, self._prepared.pop(index))
+                return prepared
+        return None
+
+    def _step(self, module: nn.Module, forward: Callable[..., Any], call: Call, modes: Modes) -> Step:
+        """The optimizer is left out: the weights stay where they are, so its share of the budget is known."""
+        with borrowed(module):
+            vars(module)["forward"] = forward
+            bare = twin(module)
+        accumulate = self._accumulate if modes.train else 1
+        return StepAsCalled(
+            bare, *call, modes.train, self._loss, None, accumulate, modes.autocast, self._device
+        )
+
+    def _prepare(self, key: Hashable, step: Step) -> _Prepared:
+        groups, is_first = self._wire.groups, not any(self._wire.rank.coordinates)
+        problem, _ = together(lambda: self._problem(step), groups)
+        agree_on_call(self._wire, self._wire.device, problem.capture.digest, (), 0)
+        if (assignment := problem.assignment(self._schedule, self._dims)) is None:
+            # A solver that stops at a time limit may not give all ranks the same answer.
+            _, schedules = together(lambda: self._planned(problem) if is_first else None, groups, share=True)
+            assignment = problem.assignment(schedules[0], self._dims)
+        if assignment is None:
+            raise PlanError(
+                "The ranks have different rules for this model's ops. Run the same versions on all."
+            )
+        source = problem.source
+        if source.exported.hooked and is_first:
+            warnings.warn(
+                f"Module {source.exported.hooked[0]!r} has a forward hook. A sharded model repeats what the "
+                "hook computes, but does not call it.",
+                stacklevel=2,
+            )
+        program = build_program(problem, assignment, self._wire)
+        is_random = any(map(source.effects.is_random, source.ops))
+        self._prepared.insert(0, _Prepared(key, problem.capture.digest, source.exported, program, is_random))
+        del self._prepared[_MOST_PROGRAMS:]
+        return self._prepared[0]
+
+    def _problem(self, step: Step) -> Problem:
+        self._check(step)
+        capture = Capture(step, self._setting, self._wire.device)
+        require_plain(capture.step.model)
+        return Problem(capture, self._setting)
+
+    def _check(self, step: Step) -> None:
+        for name, parameter in step.model.named_parameters():
+            is_placed = isinstance(parameter, DTensor) and parameter.device_mesh == self._wire.device_mesh
+            if not (
+                is_placed and name in self._dims and parameter.placements == placements_of(self._dims[name])
+            ):  # type: ignore[attr-defined]
+                raise PlanError(
+                    f"Parameter {name!r} is not placed as the plan says. Change a model before sharding it."
+                )
+        for name, tensor in (*step.model.named_parameters(), *step.model.named_buffers()):
+            if tensor.is_meta:
+                raise PlanError(
+                    f"{name!r} is still on `meta`. Pass checkpoint= to `apply`, or use to_empty and load it."
+                )
+        for tensor in flatten((step.args, step.kwargs)).tensors:
+            if isinstance(tensor, DTensor) or (tensor.ndim and tensor.device != self._wire.device):
+                found = "a DTensor" if isinstance(tensor, DTensor) else f"one on {tensor.device}"
+                raise PlanError(f"A sharded model takes plain tensors on {self._wire.device}, not {found}.")
+
+    def _planned(self, problem: Problem) -> Schedule:
+        setting = self._setting
+        budget = setting.budget and max(setting.budget - self._optimizer_bytes, 1)
+        setting = dataclasses.replace(
+            setting, budget=budget, time_limit=min(setting.time_limit, _LONGEST_REPLAN)
+        )
+        try:
+            best = best_candidate(problem.capture, [setting], self._dims, Optimizer())
+        except BudgetError as error:
+            minimum = error.minimum + self._optimizer_bytes
+            raise BudgetError(
+                f"With its weights placed as they are, this model needs {minimum:,} bytes on a rank for "
+                f"{describe_call(problem.step)}, and its budget is {self._setting.budget:,}. Plan for this call.",
+                minimum,
+            ) from None
+        return best.problem.schedule(best.assignment)
+
+
+def _state(module: nn.Module) -> Hashable:
+    """What a graph depends on, beyond what `Exported.matches` compares."""
+    hooks = tuple(
+        (hook_numbers(inner), has_backward_hooks(inner)) for inner in module.modules() if inner is not module
+    )
+    weights: list[Tensor] = list(module.parameters())
+    return hooks, tuple((getattr(weight, "placements", None), weight.is_meta) for weight in weights)

@@ -1,0 +1,138 @@
+"""Solves the programme, checks each answer by a rehearsal, and corrects the solver's limit from it."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchtailor.errors import PlanError
+from torchtailor.passes.shard.conventional import Styles, forbidden_columns, usual_styles
+from torchtailor.passes.shard.formulation import Formulation
+from torchtailor.passes.shard.problem import Assignment, Problem
+from torchtailor.passes.shard.programme import Solution
+from torchtailor.passes.shard.rehearsal import Rehearsal, rehearse
+
+_MOST_CORRECTIONS = 5
+# How far the programme's figures may be from a rehearsal's.
+_DOUBT_OF_MEMORY, _DOUBT_OF_TIME = 1.6, 1.15
+_WORTH_USING = 0.03
+_SHORTEST_SOLVE = 2.0
+
+
+class Candidate(NamedTuple):
+    problem: Problem
+    assignment: Assignment
+    solution: Solution
+    rehearsal: Rehearsal
+
+    def fits(self, budget: int | None) -> bool:
+        return budget is not None and self.rehearsal.needed <= budget
+
+
+def best_of(candidates: list[Candidate], budget: int | None) -> Candidate:
+    """The fastest that fits, or else the smallest."""
+    if fitting := [candidate for candidate in candidates if candidate.fits(budget)]:
+        return min(fitting, key=lambda candidate: candidate.rehearsal.seconds)
+    return min(candidates, key=lambda candidate: (candidate.rehearsal.needed, candidate.rehearsal.seconds))
+
+
+class Search:
+    def __init__(self, formulation: Formulation, time_limit: float) -> None:
+        self._formulation, self._solver = formulation, formulation.solver
+        self._problem = formulation.space.problem
+        self._time_limit, self._spent = time_limit, 0.0
+        self._candidates: dict[tuple[int, ...], Candidate] = {}
+        self.has_room = False
+        """Whether the fastest plan of all fits."""
+
+    def best(self, budget: int | None) -> Candidate:
+        """If it does not fit, it is the smallest, and a search with its size as the budget finds it again."""
+        found = [] if budget is None else list(self._within(budget))
+        if not any(candidate.fits(budget) for candidate in found):
+            found = list(self._smallest())
+            if budget is not None and (smallest := best_of(found, budget)).fits(budget):
+                found += self._corrected(budget, budget - smallest.rehearsal.needed + smallest.solution.peak)
+        if not found:
+            raise PlanError(
+                f"The solver found no plan in {self._time_limit:g} s. Give it a longer time_limit."
+            )
+        if budget is not None and (best := best_of(found, budget)).fits(budget):
+            found += self._conventional_rivals(best, budget)
+        return best_of(found, budget)
+
+    def conventional(self, styles: Styles) -> Candidate | None:
+        solution = self._conventional(styles)
+        return solution and self._checked(solution)
+
+    def _conventional(self, styles: Styles) -> Solution | None:
+        return self._solver.fastest(
+            None, max(self._time_limit, _SHORTEST_SOLVE), forbidden_columns(self._formulation, styles)
+        )
+
+    def _fastest(self, limit: float | None) -> Solution | None:
+        start = time.monotonic()
+        solution = self._solver.fastest(limit, max((self._time_limit - self._spent) / 3, _SHORTEST_SOLVE))
+        self._spent += time.monotonic() - start
+        return solution
+
+    def _checked(self, solution: Solution) -> Candidate:
+        if solution.options not in self._candidates:
+            assignment = self._formulation.assignment(solution)
+            rehearsal = rehearse(self._problem, assignment)
+            self._candidates[solution.options] = Candidate(self._problem, assignment, solution, rehearsal)
+        return self._candidates[solution.options]
+
+    def _within(self, budget: int) -> Iterator[Candidate]:
+        if (free := self._fastest(None)) and free.peak <= _DOUBT_OF_MEMORY * budget:
+            yield (candidate := self._checked(free))
+            self.has_room = candidate.fits(budget)
+            if not self.has_room:
+                yield from self._corrected(budget, _limit_after(candidate, budget, 0))
+        else:
+            yield from self._corrected(budget, budget)
+
+    def _corrected(self, budget: int, limit: float) -> Iterator[Candidate]:
+        """Each limit lies between the highest that gave a fit and the lowest that did not."""
+        low, high = 0.0, float("inf")
+        for attempt in range(_MOST_CORRECTIONS):
+            if not (solution := self._fastest(limit)):
+                return
+            yield (candidate := self._checked(solution))
+            low, high = (limit, high) if candidate.fits(budget) else (low, min(limit, solution.peak))
+            limit = _limit_after(candidate, budget, attempt)
+            limit = limit if limit < high else (low + high) / 2
+            if low and (limit < low * (1 + _WORTH_USING) or self._spent > self._time_limit):
+                return
+
+    def _smallest(self) -> Iterator[Candidate]:
+        usual = [
+            solution
+            for styles in usual_styles(self._problem.mesh)
+            if (solution := self._conventional(styles))
+        ]
+        unit = min((solution.peak for solution in usual), default=1.0) or 1.0
+        solutions = [
+            *filter(None, [self._solver.smallest(unit, max(self._time_limit / 2, _SHORTEST_SOLVE))]),
+            *usual,
+        ]
+        lowest = min((solution.peak for solution in solutions), default=0.0)
+        yield from (
+            self._checked(solution) for solution in solutions if solution.peak <= _DOUBT_OF_TIME * lowest
+        )
+
+    def _conventional_rivals(self, best: Candidate, budget: int) -> Iterator[Candidate]:
+        """The programme covers these, but a rehearsal has the last word on both time and memory."""
+        most = _DOUBT_OF_MEMORY * budget * best.solution.peak / best.rehearsal.needed
+        for styles in usual_styles(self._problem.mesh):
+            solution = self._conventional(styles)
+            if (
+                solution
+                and solution.seconds <= _DOUBT_OF_TIME * best.solution.seconds
+                and solution.peak <= most
+            ):
+                yield self._checked(solution._replace(gap=best.solution.gap))
+
+
+def _limit_after(candidate: Candidate, budget: int, attempt: int) -> float:
+    """The limit that would have met the budget, were the programme always off by as much."""
+    limit = candidate.solution.peak * budget / candidate.rehearsal.needed
+    return limit if candidate.fits(budget) else limit * (1 - 0.005 * 2**attempt)

@@ -1,0 +1,148 @@
+"""The exported graph of one call, and what sharding must know about its nodes."""
+
+import hashlib
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from torchtailor._torch.schema import Op, op_name
+from torchtailor.graph.calls import operands
+from torchtailor.graph.effects import Effects
+from torchtailor.graph.export import Exported
+from torchtailor.graph.origin import module_path
+from torchtailor.ops.dimensions.rule import aten
+from torchtailor.passes.shard.batch_norm import spell_out_batch_norms
+from torchtailor.passes.shard.layout import Shape
+
+PRODUCTS = frozenset(
+    aten("""linear matmul mm bmm mv addmm baddbmm addmv einsum convolution conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d""")
+)
+_READ_STORAGE = frozenset(aten("as_strided as_strided_ as_strided_scatter as_strided_copy"))
+# Operands that lend only their shape, dtype and device, by position.
+_LENDERS = {
+    **dict.fromkeys(aten("new_zeros new_ones new_full new_empty"), 0),
+    **dict.fromkeys(aten("type_as to view_as reshape_as expand_as"), 1),
+}
+
+
+def name_of(node: Node) -> str:
+    return op_name(node.target) if isinstance(node.target, Op) else getattr(node.target, "__name__", node.op)
+
+
+def static_shape(node: Node) -> Shape | None:
+    """Only values that have one are ever sharded."""
+    value = node.meta.get("val")
+    is_static = isinstance(value, Tensor) and all(type(size) is int for size in value.shape)
+    return tuple(value.shape) if is_static and value.layout is torch.strided else None  # type: ignore[union-attr]
+
+
+def is_item(node: Node) -> bool:
+    """Whether it picks one of an op's several results."""
+    return node.target is operator.getitem and isinstance(
+        node.all_input_nodes[0].meta.get("val"), (tuple, list)
+    )
+
+
+def is_lender(node: Node, position: int) -> bool:
+    return _LENDERS.get(name_of(node)) == position and static_shape(operands(node)[position]) is not None
+
+
+def is_differentiable(node: Node) -> bool:
+    value = node.meta.get("val")
+    return not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex()
+
+
+class Source:
+    def __init__(self, exported: Exported, model: nn.Module, args: Any, kwargs: Any, train: bool) -> None:
+        spell_out_batch_norms(exported.graph_module)
+        self.exported, self.train = exported, train
+        nodes = list(exported.graph_module.graph.nodes)
+        self.placeholders = [node for node in nodes if node.op == "placeholder"]
+        self.ops = [node for node in nodes if node.op == "call_function"]
+        self.outputs: list[Node] = list(nodes[-1].args[0])
+        self.position = {node: index for index, node in enumerate(nodes)}
+        self.operands = {node: operands(node) for node in self.ops}
+        self.shapes = {node: shape for node in nodes if (shape := static_shape(node)) is not None}
+        self.weights = {node: slot.name for node, slot in exported.state.items() if slot.kind == "parameter"}
+        self.effects = Effects(exported.graph_module)
+        self.rigid = self._rigid()
+        """Values that every rank holds whole and in the original's strides, because aliases must see writes."""
+        self.from_weights = self._from_weights()
+        bound = zip(self.placeholders, exported.bind(model, args, kwargs), strict=True)
+        self.needs_grad = self._needing_grad({node for node, tensor in bound if tensor.requires_grad})
+        self.digest = _digest(self)
+
+    def itemsize(self, node: Node) -> int:
+        return int(node.meta["val"].element_size())
+
+    def subject(self, node: Node) -> str:
+        """What a report calls this value."""
+        if node in self.exported.state:
+            return self.exported.state[node].name
+        what = "input" if node.op == "placeholder" else name_of(node).removeprefix("aten.")
+        return f"{module_path(node)}: {what}".removeprefix(": ")
+
+    def _rigid(self) -> set[Node]:
+        effects, groups = self.effects, set[Hashable]()
+        for node in self.ops:
+            if name_of(node) in _READ_STORAGE:
+                groups.add(effects.group(self.operands[node][0]))
+            groups.update(
+                effects.group(target) for target in effects.writes(node) if not self._is_private(node, target)
+            )
+        return {node for node in self.position if effects.group(node) in groups}
+
+    def _is_private(self, writer: Node, target: Node) -> bool:
+        """Whether only the writer's result shows the write, so that it may as well go to a copy."""
+        if self.effects.is_external(target) or not isinstance(writer.target, Op):
+            return False
+        now = self.position[writer]
+        older = [alias for alias in self.effects.aliases(target) if self.position[alias] < now]
+        is_read_twice = sum(operand in older for operand in self.operands[writer]) > 1
+        return not is_read_twice and all(
+            self.position[user] <= now for alias in older for user in alias.users
+        )
+
+    def _from_weights(self) -> set[Node]:
+        """Weights, and what is computed from them alone."""
+        found = set(self.weights)
+        for node in self.ops:
+            if self.operands[node] and found.issuperset(self.operands[node]):
+                found.add(node)
+        return found
+
+    def _needing_grad(self, leaves: set[Node]) -> set[Node]:
+        """It may include too many, but never too few."""
+        if not self.train:
+            return set()
+        found = leaves
+        for node in self.ops:
+            is_reached = any(operand in found for operand in self.operands[node])
+            if is_reached and name_of(node) != "aten.detach":
+                found.update(filter(is_differentiable, (node, *self._changed_by(node))))
+        return found
+
+    def _changed_by(self, node: Node) -> list[Node]:
+        targets = (target for target in self.effects.writes(node) if target in self.rigid)
+        return [alias for target in targets for alias in self.effects.aliases(target)]
+
+
+def _digest(source: Source) -> str:
+    """Equal on any device, and under its own kind of autocast."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Node):
+            return source.position[value], source.shapes.get(value), value in source.needs_grad
+        return value if isinstance(value, (int, float, str)) else None
+
+    steps = [(name_of(node), map_aggregate((node.args, node.kwargs), plain)) for node in source.ops]
+    text = repr(
+        (steps, list(source.weights.values()), [plain(node) for node in source.outputs], source.train)
+    )
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,70 @@
+"""Giving each rank its pieces of the weights, as DTensors under the model's own names."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from torchtailor.passes.shard.blueprint import with_tensors
+from torchtailor.passes.shard.layout import Rank, Shape, from_dims, windows
+from torchtailor.passes.shard.problem import Dims
+from torchtailor.passes.shard.wires import GroupWire
+from torchtailor.passes.twin import Model
+
+
+def placements_of(dims: Dims) -> tuple[Placement, ...]:
+    return tuple(Replicate() if dim is None else Shard(dim) for dim in dims)
+
+
+def slices_of(dims: Dims, shape: Shape, rank: Rank) -> tuple[slice, ...]:
+    """Where a rank's piece lies in the whole weight."""
+    ranges = [range(size) for size in shape]
+    for axis, start, stop in windows(from_dims(dims, shape, rank.mesh), shape, rank):
+        ranges[axis.dim] = ranges[axis.dim][start:stop]
+    return tuple(slice(each.start, each.start + len(each)) for each in ranges)
+
+
+def distributed(
+    model: Model, dims: Mapping[str, Dims], wire: GroupWire, from_first: Collection[str], *, allocate: bool
+) -> Model:
+    """A copy that shares no tensor with `model`. Those named `from_first` get the first rank's values.
+
+    Other parameters are empty if `allocate`, and else stay on `meta`.
+    """
+
+    def replace(kind: str, name: str, tensor: Tensor) -> Tensor:
+        if kind != "parameter":
+            own = tensor if tensor.is_meta else tensor.detach().to(wire.device, copy=True)
+            return _broadcast(tensor, wire) if name in from_first else own
+        whole = _broadcast(tensor, wire) if name in from_first else torch.empty_like(tensor, device="meta")
+        piece = whole[slices_of(dims[name], tuple(tensor.shape), wire.rank)].clone(
+            memory_format=torch.contiguous_format
+        )
+        if piece.is_meta and allocate:
+            piece = torch.empty_like(piece, device=wire.device)
+        strides = torch.empty(tensor.shape, device="meta").stride()
+        spread = DTensor.from_local(
+            piece, wire.device_mesh, placements_of(dims[name]), shape=tensor.shape, stride=strides
+        )
+        return nn.Parameter(spread, tensor.requires_grad)
+
+    with torch.inference_mode(False), torch.no_grad():
+        return with_tensors(model, replace)
+
+
+def _broadcast(tensor: Tensor, wire: GroupWire) -> Tensor:
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=wire.device)
+    if not any(wire.rank.coordinates):
+        whole.copy_(tensor)
+    for group in wire.groups if whole.numel() else ():
+        dist.broadcast(whole.view(-1).view(torch.uint8), group=group, group_src=0)
+    return whole
+
+
+def stored_names(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and persistent buffers, by their first names."""
+    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if id(buffer) in saved}
+    return {**dict(model.named_parameters()), **buffers}

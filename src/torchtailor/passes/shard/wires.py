@@ -1,0 +1,143 @@
+"""Collectives on contiguous buffers: over process groups, or on ghosts, where they are only written down."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchtailor._torch.autograd import running_node
+from torchtailor._torch.sharding import collective, without_ownership
+from torchtailor.hardware.links import collective_seconds
+from torchtailor.passes.shard.layout import Rank
+from torchtailor.records.shard import Collective, CollectiveKind, Link
+
+_STILL_IN_USE: list[Tensor] = []
+_GENERATOR_STATE_BYTES = 5056
+
+
+class Wire(ABC):
+    """`slabs` have one entry along their first dimension for each rank of `mesh_dim`."""
+
+    def __init__(self, rank: Rank, on_cpu: bool) -> None:
+        self.rank, self.on_cpu = rank, on_cpu
+
+    def all_reduce(self, tensor: Tensor, mesh_dim: int, subject: str) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        self._send("all-reduce", mesh_dim, subject, total)
+        return total
+
+    def all_gather(self, piece: Tensor, mesh_dim: int, subject: str) -> Tensor:
+        slabs = piece.new_empty((self.rank.mesh[mesh_dim], *piece.shape))
+        self._send("all-gather", mesh_dim, subject, slabs, piece.contiguous())
+        return slabs
+
+    def all_to_all(self, slabs: Tensor, mesh_dim: int, subject: str) -> Tensor:
+        received = slabs.new_empty(slabs.shape)
+        self._send("all-to-all", mesh_dim, subject, received, slabs.contiguous())
+        return received
+
+    def reduce_scatter(self, slabs: Tensor, mesh_dim: int, subject: str) -> Tensor:
+        # gloo's own is an all-reduce of a copy: twice the traffic, and memory that another thread frees.
+        received = slabs.new_empty(slabs.shape if self.on_cpu else slabs.shape[1:])
+        self._send("reduce-scatter", mesh_dim, subject, received, slabs.contiguous())
+        return received.sum(0, dtype=received.dtype) if self.on_cpu else received
+
+    @abstractmethod
+    def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
+        """The first buffer receives."""
+
+    @abstractmethod
+    def local(self, parameter: Tensor) -> Tensor:
+        """The rank's piece of a stored weight, as a plain tensor."""
+
+    @abstractmethod
+    def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
+        """Random ops inside draw from this seed, and leave the user's generator as it was."""
+
+
+class GroupWire(Wire):
+    def __init__(self, device_mesh: DeviceMesh) -> None:
+        rank = Rank(tuple(device_mesh.shape), tuple(device_mesh.get_coordinate() or ()))
+        super().__init__(rank, device_mesh.device_type == "cpu")
+        self.device_mesh = device_mesh
+        self.groups = device_mesh.get_all_groups()
+        self.device = device_of(device_mesh)
+
+    def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
+        flat = [buffer.detach().view(-1) for buffer in buffers]
+        if self.on_cpu:
+            # gloo's threads let go of their tensors some time after they finish, which would blur the peak.
+            flat = [without_ownership(buffer) for buffer in flat]
+        is_exchange = kind == "all-to-all" or (kind == "reduce-scatter" and self.on_cpu)
+        if is_exchange or kind == "all-gather":
+            flat = [buffer.view(torch.uint8) for buffer in flat]  # backends lack some dtypes
+        try:
+            _function("all-to-all" if is_exchange else kind)(*flat, group=self.groups[mesh_dim])
+        except BaseException:
+            _STILL_IN_USE.extend(buffers if self.on_cpu else ())  # after a timeout, data may yet arrive
+            raise
+
+    def local(self, parameter: Any) -> Tensor:
+        piece: Tensor = parameter.to_local()
+        return piece if torch.is_grad_enabled() else piece.detach()
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        backend = torch.get_device_module(self.device)
+        generator = torch.default_generator if self.on_cpu else backend.default_generators[self.device.index]
+        state = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            generator.set_state(state)
+
+
+def _function(kind: CollectiveKind) -> Callable[..., Any]:
+    return {
+        "all-reduce": dist.all_reduce,
+        "all-gather": collective("all_gather_single", "all_gather_into_tensor"),
+        "reduce-scatter": collective("reduce_scatter_single", "reduce_scatter_tensor"),
+        "all-to-all": dist.all_to_all_single,
+    }[kind]
+
+
+def device_of(device_mesh: DeviceMesh) -> torch.device:
+    kind = device_mesh.device_type
+    return torch.device(kind, None if kind == "cpu" else torch.get_device_module(kind).current_device())
+
+
+class GhostWire(Wire):
+    """Allocates what a real one would, and keeps a list of the collectives."""
+
+    def __init__(self, rank: Rank, on_cpu: bool, links: tuple[Link, ...]) -> None:
+        super().__init__(rank, on_cpu)
+        self.links = links
+        self.collectives: list[Collective] = []
+
+    def note(self, kind: CollectiveKind, mesh_dim: int, subject: str, nbytes: int) -> None:
+        seconds = collective_seconds(kind, nbytes, self.rank.mesh[mesh_dim], self.links[mesh_dim])
+        is_forward = running_node() is None
+        self.collectives.append(
+            Collective(kind, mesh_dim, "forward" if is_forward else "backward", subject, nbytes, seconds)
+        )
+
+    def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
+        self.note(kind, mesh_dim, subject, max(buffer.nbytes for buffer in buffers))
+        if kind == "all-gather" and self.on_cpu:
+            torch.empty_like(buffers[0])  # gloo gathers into a buffer of its own
+
+    def local(self, parameter: Tensor) -> Tensor:
+        # Like a DTensor's piece it is no leaf, so autocast does not cache it.
+        return parameter.view_as(parameter) if torch.is_grad_enabled() else parameter.detach()
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        state = torch.empty(_GENERATOR_STATE_BYTES * self.on_cpu, dtype=torch.uint8)
+        yield
+        del state

@@ -1,0 +1,95 @@
+"""A plan that spreads a model over a mesh of ranks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchtailor.records.budget import Terms
+from torchtailor.records.plan import PlanRecord
+from torchtailor.records.profile import Phase, Shape
+
+CollectiveKind = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """What connects the ranks along one dimension of a mesh."""
+
+    latency: float
+    """Seconds for each hop."""
+    bandwidth: float
+    """Bytes per second that a rank sends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """How a parameter is stored."""
+
+    shape: Shape
+    dims: tuple[int | None, ...]
+    """For each dimension of the mesh, the dimension that it shards; `None` replicates."""
+    bytes_per_rank: int
+    """On the first rank, which holds the most."""
+    gathered: bool
+    """Whether ops use more of it than a rank stores."""
+
+    @property
+    def placements(self) -> tuple[str, ...]:
+        return tuple("Replicate()" if dim is None else f"Shard({dim})" for dim in self.dims)
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    kind: CollectiveKind
+    mesh_dim: int
+    phase: Phase
+    subject: str
+    """The weight, or the module and op, whose value or gradient it carries."""
+    nbytes: int
+    """Of the largest buffer on a rank."""
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """What a rank needs, beside the model, to run one kind of call."""
+
+    graph: str
+    """A digest of the call, and of the exported graph that the rest refers to."""
+    cuts: tuple[str, ...]
+    """For each op, where each dimension of the mesh cuts it."""
+    recomputed: tuple[str, ...] = ()
+    """The modules that run again during backward."""
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What the user asked for. A model that plans again asks for the same."""
+
+    mesh: tuple[int, ...]
+    links: tuple[Link, ...]
+    budget: int | None
+    """For each rank. `None` asks for the least memory."""
+    loss_only: bool
+    per_rank_batch: bool
+    may_recompute: bool
+    time_limit: float
+
+
+@dataclass(frozen=True, repr=False)
+class ShardRecord(PlanRecord):
+    """`before` is the step on one device. `after` is that of the fullest rank, its collectives included."""
+
+    setting: Setting
+    weights: dict[str, Weight]
+    collectives: tuple[Collective, ...]
+    """Those of one step, in order."""
+    peaks: tuple[int, ...]
+    """For each rank, in the mesh's row-major order."""
+    gap: float | None
+    """How much better than this plan, as a share, the solver could not rule out. `None` if it gave no bound."""
+    terms: Terms
+    schedule: Schedule
+
+    @property
+    def mesh(self) -> tuple[int, ...]:
+        return self.setting.mesh
