@@ -209,5 +209,5 @@ def inputs(
 
 
 def build(batch: int = 1, seq: int = 256) -> tuple[EvoformerStack, dict[str, Tensor]]:
-    """The stack of 48 blocks and its inputs. `--batch` and `--seq` arrive as the parameters of those names."""
+    """The stack of 48 blocks, and inputs of `seq` residues."""
     return EvoformerStack(), inputs(seq, sequences=128, batch=batch)

@@ -43,9 +43,15 @@ def needed(trace: Trace) -> int:
         levels[op.events] + op.facts.counts.workspace * _OF_SCRATCH.get(op.facts.counts.family or "", 0)
         for op in trace.ops
     )
-    peak = max(max(levels), max(with_scratch, default=0))
-    share = peak * _OF_A_GPU_PEAK if trace.device.backend == "cuda" else (peak - levels[0]) * _OF_TRANSIENTS
-    return int(peak + share) + _SCALARS
+    peak = int(max(max(levels), max(with_scratch, default=0)))
+    return peak + room_at(peak, trace)
+
+
+def room_at(peak: int, trace: Trace) -> int:
+    """What to leave above such a peak of this step, apart from the room for kernels' scratch."""
+    transient = max(peak - sum(block.nbytes for block in trace.ledger.residents), 0)
+    is_gpu = trace.device.backend == "cuda"
+    return int(peak * _OF_A_GPU_PEAK if is_gpu else transient * _OF_TRANSIENTS) + _SCALARS
 
 
 def padded(step: Step) -> Step:

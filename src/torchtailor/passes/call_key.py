@@ -51,11 +51,16 @@ class Modes(NamedTuple):
 
 
 def modes_of(model: nn.Module, tensors: list[Tensor]) -> Modes:
-    """Those that are on now."""
+    """Those that are on now. The grad mode counts only if something takes a gradient."""
     every = [*tensors, *model.parameters()]
     place = next((t.device.type for t in every if t.device.type not in ("cpu", "meta")), "cpu")
-    train = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in every)
-    return Modes(train, torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else None)
+    modes = modes_now(place)
+    return modes._replace(train=modes.train and any(tensor.requires_grad for tensor in every))
+
+
+def modes_now(place: str) -> Modes:
+    is_cast = place != "meta" and torch.is_autocast_enabled(place)
+    return Modes(torch.is_grad_enabled(), torch.get_autocast_dtype(place) if is_cast else None)
 
 
 def named_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:

@@ -20,7 +20,7 @@ _IN_USE: contextvars.ContextVar[Mapping["Switchboard", Wrappers]] = contextvars.
 class Switchboard:
     def __init__(self) -> None:
         self.latest: Wrappers = {}
-        """For submodules that are called from outside the model, as in an encoder's pass before `generate`."""
+        """For submodules that are called from outside the model, as `generate` calls an encoder."""
 
     @property
     def is_busy(self) -> bool:
@@ -63,6 +63,11 @@ def _using(in_use: Mapping[Switchboard, Wrappers]) -> Iterator[None]:
         _IN_USE.reset(token)
 
 
+def is_guarded() -> bool:
+    """Whether a fitted model's own `forward` is running, so that its budget has been promised."""
+    return bool(_IN_USE.get({}))
+
+
 def pinned() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Call it in forward, and recompute inside its result: other calls may have come in between."""
     return partial(_using, _IN_USE.get({}))
@@ -86,18 +91,20 @@ def wrappers_on(module: nn.Module) -> list[Wrapper]:
     return found
 
 
-def unwrap(module: nn.Module) -> None:
-    """Give a twin's module the `forward` that the user gave it."""
-    forward = vars(module).pop("forward", None)
+def users_forward(module: nn.Module) -> Any:
+    """What the user assigned to this very module's `forward`, if anything."""
+    forward = vars(module).get("forward")
     while hasattr(forward, "former"):
-        forward = forward.former
-    if forward is not None:
-        vars(module)["forward"] = forward
+        forward = forward.former  # type: ignore[union-attr]
+    return forward
 
 
 def bare(model: Model) -> Model:
     """A twin to plan on: without our wrappers, and as it was before FSDP sharded it."""
     result = without_sharding(twin(model))
     for module in result.modules():
-        unwrap(module)
+        if (forward := users_forward(module)) is None:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = forward
     return result

@@ -1,0 +1,63 @@
+"""`chunk`: large activations are computed in pieces, so that they never exist whole."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtailor.errors import InputError
+from torchtailor.hardware.devices import DeviceLike
+from torchtailor.passes.budget import limit_of, terms_of
+from torchtailor.passes.chunk.plan import ChunkPlan, search
+from torchtailor.passes.fingerprint import fingerprint
+from torchtailor.passes.guard import Context
+from torchtailor.profiling.step import Loss, OptimizerFactory, make_step
+from torchtailor.profiling.summary import summarise
+
+
+def chunk(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    budget: int | str | None = None,
+    loss_only: bool = False,
+    train: bool = False,
+    loss: Loss | None = None,
+    optimizer: str | OptimizerFactory | None = None,
+    accumulate: int = 1,
+    autocast: torch.dtype | None = None,
+    device: DeviceLike = None,
+) -> ChunkPlan:
+    """Plan loops that keep a step's peak memory within `budget`, without allocating its activations.
+
+    Args:
+        budget: bytes, a text like `"24GiB"`, `"min"`, or `None` for all that the device holds.
+        loss_only: for a model that computes its loss in `forward`. Training calls then return `None` for
+            the other outputs, so that logits never exist whole.
+
+    The other arguments describe the step, as for `estimate`.
+
+    Raises:
+        BudgetError: if the budget is out of reach. Its `minimum` is one that succeeds.
+    """
+    options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
+    step = make_step(model, args, kwargs, train=train, device=device, **options)
+    if loss_only and not train:
+        raise InputError("loss_only describes a training step. Add train=True.")
+    limit, loss_only = limit_of(budget, step), bool(loss_only)
+    before, after = search(step, limit, loss_only=loss_only)
+    profile = summarise(before.trace)
+    plan = ChunkPlan(
+        model=fingerprint(model),
+        before=profile,
+        after=profile if after is before else summarise(after.trace),
+        terms=terms_of(step, limit or after.needed, lowest=limit is None),
+        needed=after.needed,
+        loss_only=loss_only,
+        rewrites=after.rewrites,
+    )
+    # What a file cannot hold, this object still can. The wrappers keep their graphs alive for `apply`.
+    vars(plan).update(_given=Context(profile, loss, optimizer, step.device), _wrappers=after.wrappers)
+    return plan

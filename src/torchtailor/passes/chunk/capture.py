@@ -1,0 +1,221 @@
+"""The graph of one call of a module. Modules that are alike share it, so that a stack is exported once."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from torchtailor._torch.export import BOOKKEEPING
+from torchtailor._torch.hooks import drop_hooks, is_hooked
+from torchtailor._torch.module_tables import TENSOR_TABLES
+from torchtailor.graph.export import Exported, ExportError, export
+from torchtailor.graph.state import model_tensors
+from torchtailor.graph.structure import build
+from torchtailor.passes.call_key import Modes
+from torchtailor.passes.chunk.loss_only import loss_only
+from torchtailor.passes.chunk.opaque import ChildCall, Stubs, calling_into, marker, run_child
+from torchtailor.passes.chunk.program import Program
+from torchtailor.passes.chunk.scene import Scene
+from torchtailor.passes.chunk.survey import Outline, Seen, Spec
+from torchtailor.passes.switchboard import bare, users_forward
+from torchtailor.passes.twin import wrap_forward
+from torchtailor.profiling.isolation import random_state_kept
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_CODE = (FunctionType, type(len), type, functools.partial)
+
+
+class Request(NamedTuple):
+    """Two calls with equal requests run the same ops."""
+
+    arguments: Outline
+    modes: Modes
+    device: torch.device
+    flags: bytes
+    opaque: tuple[str, ...]
+    loss_only: bool
+    code: Hashable
+
+    @classmethod
+    def of(
+        cls,
+        module: nn.Module,
+        call: tuple[Outline, Modes, torch.device, bytes],
+        opaque: Sequence[str],
+        loss_only: bool,
+    ) -> "Request":
+        """Submodules with hooks are opaque too, since a graph would drop what hooks do on the side."""
+        hooked = (path for path, each in module.named_modules() if path and is_hooked(each))
+        return cls(*call, tuple(sorted({*opaque, *hooked})), loss_only, _code_of(module))
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    request: Request
+    exported: Exported
+    scene: Scene
+    calls: tuple[ChildCall, ...]
+
+    def run(self, program: Program, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with calling_into(module, self.calls):
+            return self.exported.run(module, args, kwargs, graph=program)
+
+
+_IN_USE: "weakref.WeakSet[Captured]" = weakref.WeakSet()
+
+
+def known(request: Request) -> Captured | None:
+    return next((captured for captured in list(_IN_USE) if captured.request == request), None)
+
+
+def capture(module: nn.Module, request: Request, seen: Seen | None) -> Captured:
+    """`seen` is needed if there are opaque submodules. Raises `ExportError`."""
+    if found := known(request):
+        return found
+    expected = [(path, _result(call)) for path, call in opaque_calls(seen, request.opaque)] if seen else []
+    # A new thread has none of the caller's modes, hooks on saved tensors, profilers and traces.
+    with ThreadPoolExecutor(1) as thread:
+        captured = thread.submit(_export, bare(module), request, Stubs(expected, request.device)).result()
+    _IN_USE.add(captured)
+    return captured
+
+
+def opaque_calls(seen: Seen, opaque: Sequence[str]) -> Iterator[tuple[str, Seen]]:
+    """The outermost calls of those submodules, in order."""
+    paths = {id(module): path for path, module in seen.module.named_modules()}
+    pending = seen.children[::-1]
+    while pending:
+        call = pending.pop()
+        if (path := paths.get(id(call.module))) in opaque:
+            yield path, call  # type: ignore[misc]
+        else:
+            pending += call.children[::-1]
+
+
+def _result(call: Seen) -> Outline:
+    if call.result is None:
+        raise ExportError(f"{call.path!r} takes or returns sparse, nested or quantised tensors")
+    return call.result
+
+
+def _export(copy: nn.Module, request: Request, stubs: Stubs) -> Captured:
+    _prepare(copy, request, stubs)
+    (args, keywords), _ = build(
+        request.arguments.structure, [s.make("meta") for s in request.arguments.specs]
+    )
+    with random_state_kept() as has_drawn, torch.set_grad_enabled(request.modes.train):
+        options: Any = {"autocast": request.modes.autocast, "device": request.device, "root_hooks": False}
+        exported = export(copy, args, dict(keywords), **options)
+        if has_drawn():
+            raise ExportError(
+                "it draws from Python's or NumPy's generator, and a graph would keep one outcome"
+            )
+    if any("lift_fresh" not in str(user.target) for node in exported.constants for user in node.users):
+        raise ExportError("it reads a tensor that is neither its own nor an argument")
+    graph_module = exported.graph_module
+    calls = graph_module.graph.find_nodes(op="call_function", target=marker())
+    scene = Scene(graph_module.graph, graph_module, calls).read_storages()
+    # Both are cached while the calls are still markers, which the analysis takes for pure ops.
+    operator.attrgetter("propagator", "digest")(scene)
+    for each in graph_module.modules():
+        _call_children(each, recompile=each is not graph_module)
+    return Captured(request, exported, scene, tuple(stubs.calls))
+
+
+def _prepare(copy: nn.Module, request: Request, stubs: Stubs) -> None:
+    """Its weights move to `meta`, in tables of its own: the real ones may be in use, or on another device."""
+    for module, flag in zip(copy.modules(), request.flags, strict=True):
+        module.training = bool(flag)
+        vars(module).update({name: vars(module)[name].copy() for name in TENSOR_TABLES})
+    weightless: dict[int, Tensor] = {}
+    for slot, tensor in model_tensors(copy).items():
+        slot.table(copy)[slot.attribute] = weightless.setdefault(id(tensor), _on_meta(tensor))
+    for path in request.opaque:
+        child = copy.get_submodule(path)
+        drop_hooks(child)
+        vars(child)["forward"] = functools.partial(stubs.call, path)
+    if request.loss_only:
+        wrap_forward(copy, loss_only)
+    stubs.activate()
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    if (
+        type(tensor) not in (Tensor, nn.Parameter)
+        or tensor.layout is not torch.strided
+        or tensor.is_quantized
+    ):
+        raise ExportError(
+            f"it holds a sparse or quantised tensor, or one of a subclass ({type(tensor).__name__})"
+        )
+    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return (
+        nn.Parameter(blank, tensor.requires_grad)
+        if isinstance(tensor, nn.Parameter)
+        else blank.requires_grad_(tensor.requires_grad)
+    )
+
+
+def _call_children(module: nn.Module, *, recompile: bool) -> None:
+    if isinstance(module, GraphModule):
+        for node in [node for node in module.graph.nodes if node.target is marker()]:
+            node.target = run_child
+        if recompile:
+            module.recompile()
+
+
+def _code_of(root: nn.Module) -> Hashable:
+    """All that a graph bakes in: classes, functions, settings, and the layouts and ties of the weights."""
+    described: dict[int, Hashable] = {id(module): path for path, module in root.named_modules()}
+
+    def describe(value: Any, depth: int) -> Hashable:
+        if isinstance(value, _PLAIN):
+            return type(value), value
+        if id(value) not in described:
+            described[id(value)] = (
+                (len(described), Spec.of(value)) if _is_dense(value) else parts(value, depth)
+            )
+        return described[id(value)]
+
+    def parts(value: Any, depth: int) -> Hashable:
+        if isinstance(value, MethodType):
+            return value.__func__
+        if isinstance(value, _CODE):
+            return value
+        items = value.items() if isinstance(value, dict) else getattr(value, "__dict__", {}).items()
+        items = enumerate(value) if isinstance(value, (list, tuple, set)) else items
+        return type(value), tuple((key, describe(item, depth - 1)) for key, item in items) if depth else id(
+            value
+        )
+
+    return tuple(
+        (
+            path,
+            type(module),
+            describe(users_forward(module), 1),
+            *((name, describe(value, 3)) for name, value in _own(module)),
+        )
+        for path, module in root.named_modules(remove_duplicate=False)
+    )
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def _own(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    state = vars(module)
+    yield from ((name, state[name]) for name in state if name not in BOOKKEEPING and name not in _IGNORED)
+    for table in TENSOR_TABLES[:2]:
+        yield from state[table].items()
+
+
+_IGNORED = ("forward", "_is_hf_initialized")

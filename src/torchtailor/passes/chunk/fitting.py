@@ -1,0 +1,88 @@
+"""From a budget to rewrites, each answer checked by an estimate of the rewritten model."""
+
+import dataclasses
+from typing import NamedTuple
+
+from torchtailor.passes.budget import needed, out_of_reach, room_at
+from torchtailor.passes.chunk.inference import Outcome, Planner
+from torchtailor.passes.chunk.owners import Owners
+from torchtailor.passes.chunk.runtime import wrappers_of
+from torchtailor.passes.chunk.survey import survey
+from torchtailor.passes.progress import Progress
+from torchtailor.passes.switchboard import Wrappers, wrapped
+from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.step import Step
+from torchtailor.profiling.summary import Trace
+from torchtailor.records.chunk import Rewrite
+
+_CORRECTIONS = 3
+_REFUSALS_SHOWN = 2
+
+
+class Found(NamedTuple):
+    rewrites: tuple[Rewrite, ...]
+    wrappers: Wrappers
+    trace: Trace
+    needed: int
+
+
+def estimated(step: Step, rewrites: tuple[Rewrite, ...], *, loss_only: bool = False) -> Found:
+    wrappers = wrappers_of(rewrites, loss_only, step.device)
+    trace = trace_step(dataclasses.replace(step, model=wrapped(step.model, wrappers)))
+    return Found(rewrites, wrappers, trace, needed(trace))
+
+
+def remedies(owners: Owners) -> list[str]:
+    refusals = list(owners.refusals.items())[:_REFUSALS_SHOWN]
+    return [
+        f"changing {repr(path) if path else 'the model'}, which has no graph ({why})"
+        for path, why in refusals
+    ]
+
+
+class Inference:
+    """`step` should be padded."""
+
+    def __init__(self, step: Step, progress: Progress) -> None:
+        self._step, self._progress = step, progress
+        self._owners = Owners(survey(step), progress)
+        self._planner, self._root = Planner(self._owners), self._owners.survey.root
+        trace = self._owners.survey.trace
+        self.before = Found((), {}, trace, needed(trace))
+
+    def search(self, limit: int | None) -> Found:
+        """The quickest plan within `limit`; for `None`, the smallest. Raises `BudgetError`."""
+        if limit is not None and self.before.needed <= limit:
+            return self.before
+        if limit is not None and (found := self._within(limit)):
+            return found
+        lowest = self._lowest()
+        if limit is None or lowest.needed <= limit:
+            return lowest
+        options = ["smaller inputs", "a smaller dtype", *remedies(self._owners)]
+        raise out_of_reach(limit, lowest.trace, options)
+
+    def _within(self, limit: int) -> Found | None:
+        target = limit - room_at(limit, self.before.trace)
+        for attempt in range(_CORRECTIONS):
+            outcome = self._planner.within(self._root, target)
+            if outcome.level > target:
+                break
+            found = self._check(outcome)
+            if found.needed <= limit:
+                return found
+            target = outcome.level - (found.needed - limit) * (1 + attempt)
+        return None
+
+    def _lowest(self) -> Found:
+        """First how low it goes; then, since one place decides that, large pieces everywhere else."""
+        floor = self._planner.lowest(self._root)
+        if not floor.recipes:
+            return self.before
+        relaxed = self._planner.within(self._root, floor.level)
+        found = self._check(relaxed if relaxed.level <= floor.level else floor)
+        return found if found.needed < self.before.needed else self.before
+
+    def _check(self, outcome: Outcome) -> Found:
+        self._progress.tell("estimating the result")
+        return estimated(self._step, self._owners.rewrites(outcome.recipes))

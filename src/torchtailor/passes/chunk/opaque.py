@@ -1,0 +1,123 @@
+"""Submodules that a graph calls instead of containing them: their Python, hooks and wrappers still run."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchtailor.errors import PlanError
+from torchtailor.graph.export import ExportError
+from torchtailor.graph.structure import Constant, Record, Reference, Structure, TupleOf, build, flatten
+from torchtailor.passes.chunk.survey import Outline, flatten_call
+
+
+class ChildCall(NamedTuple):
+    path: str
+    arguments: Structure
+    result: Outline
+
+
+_EXPORTING: contextvars.ContextVar["Stubs"] = contextvars.ContextVar("exporting")
+_RUNNING: contextvars.ContextVar[tuple[nn.Module, Sequence[ChildCall]]] = contextvars.ContextVar("running")
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("torchtailor", "FRAGMENT")
+    library.define("submodule(Tensor[] inputs, int number) -> Tensor[]")
+    library.impl("submodule", _example_results, "CompositeImplicitAutograd")
+    torch.fx.node.has_side_effect(torch.ops.torchtailor.submodule.default)
+    return library
+
+
+def marker() -> Any:
+    """The op that stands for a call while a graph is exported and analysed."""
+    _library()
+    return torch.ops.torchtailor.submodule.default
+
+
+def _example_results(inputs: list[Tensor], number: int) -> list[Tensor]:
+    stubs = _EXPORTING.get()
+    return [spec.make(stubs.device) for spec in stubs.calls[number].result.specs]
+
+
+class Stubs:
+    """Stands in for the opaque submodules during an export, with the results that a survey saw."""
+
+    def __init__(self, expected: Sequence[tuple[str, Outline]], device: torch.device) -> None:
+        self.calls: list[ChildCall] = []
+        self.device, self._expected = device, expected
+
+    def activate(self) -> None:
+        """For the rest of this thread's life."""
+        _EXPORTING.set(self)
+
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        number, flat = len(self.calls), flatten_call(args, kwargs)
+        if number >= len(self._expected) or self._expected[number][0] != path:
+            raise ExportError(f"it calls {path!r} in another order when it is exported")
+        if not flat.tensors or any(map(_may_hide_tensors, _constants(flat.structure))):
+            raise ExportError(f"it passes {path!r} a function, or no tensor")
+        result = self._expected[number][1]
+        result = result._replace(structure=_on_device(result.structure, self.device))
+        self.calls.append(ChildCall(path, flat.structure, result))
+        made = marker()(flat.tensors, number)
+        return build(result.structure, [*flat.tensors, *made], flat.objects, range(len(flat.objects)))[0]
+
+
+@contextlib.contextmanager
+def calling_into(module: nn.Module, calls: Sequence[ChildCall]) -> Iterator[None]:
+    token = _RUNNING.set((module, calls))
+    try:
+        yield
+    finally:
+        _RUNNING.reset(token)
+
+
+def run_child(inputs: Sequence[Tensor], number: int) -> list[Tensor]:
+    """What the marker stands for."""
+    module, calls = _RUNNING.get()
+    path, arguments, expected = calls[number]
+    (args, keywords), objects = build(arguments, inputs)
+    output = module.get_submodule(path)(*args, **dict(keywords))
+    flat = flatten(output, inputs, objects)
+    made = flat.tensors[len(inputs) :]
+    shapes = [tuple(tensor.shape) for tensor in made]
+    if flat.structure != expected.structure or shapes != [spec.shape for spec in expected.specs]:
+        raise PlanError(
+            f"{type(module).__name__}'s submodule {path!r} returned something else than it did when the plan "
+            "was made, so the chunked code after it would be wrong. Plan for a part of the model that does "
+            "not depend on this result."
+        )
+    return made
+
+
+def _may_hide_tensors(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _constants(structure: Structure) -> Iterator[Any]:
+    pending = [structure.root, *(item for r in structure.records for _, item in (*r.items, *r.attributes))]
+    for reference in pending:
+        if isinstance(reference, TupleOf):
+            pending.extend(reference.items)
+        elif isinstance(reference, Constant):
+            yield reference.value
+
+
+def _on_device(structure: Structure, device: torch.device) -> Structure:
+    """A survey sees every tensor on the CPU, and a cache notes where its tensors are."""
+
+    def moved(reference: Reference) -> Reference:
+        is_device = isinstance(reference, Constant) and isinstance(reference.value, torch.device)
+        return Constant(device) if is_device else reference
+
+    records = (
+        Record(cls, items, tuple((name, moved(value)) for name, value in attributes))
+        for cls, items, attributes in structure.records
+    )
+    return Structure(structure.root, tuple(records))

@@ -1,0 +1,100 @@
+"""Runs a loop: takes each piece of the inputs, and writes each piece of the results into one tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtailor.ops.dimensions import Axis
+from torchtailor.passes.chunk.loop import Loop
+from torchtailor.passes.chunk.scene import dense_strides
+from torchtailor.trace.folding import are_ghosts, counted, forget_values
+
+_ACCUMULATE: dict[str, Callable[[Tensor, Tensor], Any]] = {
+    "sum": Tensor.add_,
+    "max": lambda total, part: torch.maximum(total, part.to(total.dtype), out=total),
+    "min": lambda total, part: torch.minimum(total, part.to(total.dtype), out=total),
+}
+
+
+class Pieces:
+    def __init__(self, loop: Loop, body: Callable[..., Sequence[Tensor]]) -> None:
+        cutting = loop.cutting
+        self.loop, self.body = loop, body
+        self.inputs = [(cutting.reads.index(node), axis) for node, axis in cutting.inputs]
+        """For each argument of the body, which whole tensor it is a piece of."""
+        examples = [node.meta["val"] for node in cutting.outputs]
+        self.layouts = [(tuple(v.shape), tuple(dense_strides(tuple(v.shape), v))) for v in examples]
+
+    def run(self, wholes: Sequence[Tensor]) -> list[Tensor]:
+        results = Results(self, wholes)
+        for start, stop, times in self.turns(wholes):
+            with counted(times):
+                results.add(self.body(start, stop, *self.take(wholes, start, stop)), start, stop)
+        return results.finish()
+
+    def take(self, wholes: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
+        return [axis.take(wholes[i], start, stop) if axis else wholes[i] for i, axis in self.inputs]
+
+    def turns(self, wholes: Sequence[Tensor]) -> Iterator[tuple[int, int, int]]:
+        """Each piece's bounds, and how many pieces it stands for: an estimate runs only those that differ."""
+        size, step = self.loop.cutting.size, self.loop.step
+        full, rest = divmod(size, step)
+        weights = dict.fromkeys(range(full), 1) if full < 3 or not are_ghosts(wholes) else self._sample(full)
+        yield from ((index * step, (index + 1) * step, times) for index, times in weights.items())
+        if rest:
+            yield full * step, size, 1
+
+    def _sample(self, count: int) -> dict[int, int]:
+        """Causal attention costs more with each piece: the last holds most, and the middle is the mean."""
+        if any(cut.factor.op is _ATTENTION and not cut.plain for cut in self.loop.cutting.inside.values()):
+            return {0: 1, count // 2: count - 2, count - 1: 1}
+        return {0: 1, count - 1: count - 1}
+
+
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+
+
+class Results:
+    """A loop's outputs, while they are being filled."""
+
+    def __init__(self, pieces: Pieces, wholes: Sequence[Tensor], *, may_reuse: bool = True) -> None:
+        self._pieces, self._merges = pieces, pieces.loop.cutting.merges
+        self._spare = {out: wholes[index] for out, index in pieces.loop.reuse.items() if may_reuse}
+        self._totals: list[Tensor] = []
+        self._dtypes: list[torch.dtype] = []
+
+    def add(self, parts: Sequence[Tensor], start: int, stop: int) -> None:
+        is_first = not self._totals
+        if is_first:
+            self._totals = [self._allocate(index, part) for index, part in enumerate(parts)]
+            self._dtypes = [part.dtype for part in parts]
+        for merge, total, part in zip(self._merges, self._totals, parts, strict=True):
+            if isinstance(merge, Axis):
+                merge.put(total, part, start, stop)
+            else:
+                (Tensor.copy_ if is_first else _ACCUMULATE[merge])(total, part)
+
+    def finish(self) -> list[Tensor]:
+        if are_ghosts(self._totals):
+            forget_values(self._totals)
+        return [total.to(dtype) for total, dtype in zip(self._totals, self._dtypes, strict=True)]
+
+    def _allocate(self, index: int, part: Tensor) -> Tensor:
+        shape, strides = self._pieces.layouts[index]
+        dtype = part.dtype if isinstance(self._merges[index], Axis) else accumulator_dtype(part)
+        spare = self._spare.get(index)
+        if spare is not None and spare.dtype == dtype and _has_layout(spare, shape, strides):
+            return spare
+        return torch.empty_strided(shape, strides, dtype=dtype, device=part.device)
+
+
+def accumulator_dtype(part: Tensor) -> torch.dtype:
+    """Many small terms would be lost in 16 bits."""
+    return torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
+
+
+def _has_layout(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> bool:
+    pairs = zip(shape, strides, tensor.stride(), strict=True)
+    return tensor.shape == shape and all(wanted == found for size, wanted, found in pairs if size > 1)

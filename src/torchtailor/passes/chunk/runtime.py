@@ -1,0 +1,139 @@
+"""The wrapper that runs a module's chunked graph in place of its `forward`."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from torchtailor._torch.dispatch import untapped
+from torchtailor.errors import PlanError
+from torchtailor.graph.export import ExportError
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.call_key import modes_now
+from torchtailor.passes.calls import Call
+from torchtailor.passes.chunk import loss_only as stripping
+from torchtailor.passes.chunk.capture import Captured, Request, capture, known, opaque_calls
+from torchtailor.passes.chunk.inference import Planner
+from torchtailor.passes.chunk.meter import scratch_of
+from torchtailor.passes.chunk.owners import Owners
+from torchtailor.passes.chunk.program import Program
+from torchtailor.passes.chunk.regions import rebuilt
+from torchtailor.passes.chunk.savings import Savings
+from torchtailor.passes.chunk.survey import Outline, Survey, flatten_call, survey_call
+from torchtailor.passes.progress import Progress
+from torchtailor.passes.switchboard import Wrappers, bare, is_guarded
+from torchtailor.passes.twin import Wrapper
+from torchtailor.records.chunk import Recipe, Region, Rewrite
+from torchtailor.units import format_bytes
+
+_MOST_PROGRAMS = 8
+
+
+def wrappers_of(rewrites: Sequence[Rewrite], loss_only: bool, device: Device) -> Wrappers:
+    """`device` is the one to plan for when a module meets a call that no recipe was made for."""
+    recipes: dict[str, list[Recipe]] = defaultdict(list)
+    for rewrite in rewrites:
+        for path in rewrite.modules:
+            recipes[path].append(rewrite.recipe)
+    wrappers: dict[str, list[Wrapper]] = {"": [stripping.loss_only]} if loss_only else {}
+    for path, own in recipes.items():
+        wrappers.setdefault(path, []).append(Chunked(path, tuple(own), loss_only and not path, device))
+    return wrappers
+
+
+class _Prepared(NamedTuple):
+    request: Request
+    captured: Captured | None
+    """`None` to run the module's own code."""
+    program: Program | None = None
+    overshoot: int = 0
+
+
+# Kept beside the wrappers, so that copies and pickles of a model drop it and a trace does not rewind it.
+_PREPARED: "weakref.WeakKeyDictionary[Chunked, list[_Prepared]]" = weakref.WeakKeyDictionary()
+
+
+class Chunked:
+    """A graph is good for one kind of call. For any other, this finds loops that keep the same allowance."""
+
+    def __init__(self, path: str, recipes: tuple[Recipe, ...], loss_only: bool, device: Device) -> None:
+        self.path, self.recipes, self.loss_only, self.device = path, recipes, loss_only, device
+
+    @torch.compiler.disable
+    def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        prepared = self._prepared(module, args, kwargs)
+        if prepared and prepared.overshoot and is_guarded():
+            raise PlanError(
+                f"{self._name(module)} was called otherwise than the plan expects, or has new hooks or "
+                f"settings, and would go {format_bytes(prepared.overshoot)} over the budget. Make the plan "
+                "again for the model as it is now."
+            )
+        if prepared and prepared.captured and prepared.program:
+            return prepared.captured.run(prepared.program, module, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def _name(self, module: nn.Module) -> str:
+        return f"Module {self.path!r}" if self.path else type(module).__name__
+
+    def _prepared(self, module: nn.Module, args: Any, kwargs: Any) -> _Prepared | None:
+        flat = flatten_call(args, kwargs)
+        if (arguments := Outline.of(flat)) is None:
+            return None
+        digest, size = arguments.digest, arguments.nbytes
+        recipe = min(self.recipes, key=lambda each: (each.call != digest, abs(each.input_bytes - size)))
+        if recipe.call == digest and recipe.graph is None:
+            return None
+        devices = [tensor.device for tensor in (*flat.tensors, *module.parameters())]
+        place = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        flags = bytes(each.training for each in module.modules())
+        request = Request.of(
+            module, (arguments, modes_now(place.type), place, flags), recipe.opaque, self.loss_only
+        )
+        cache = _PREPARED.setdefault(self, [])
+        prepared = next((each for each in cache if each.request == request), None)
+        if prepared is None:
+            with untapped():
+                prepared = self._prepare(bare(module), (args, kwargs), request, recipe)
+            cache[:] = [prepared, *cache[: _MOST_PROGRAMS - 1]]
+        return prepared
+
+    def _prepare(self, module: nn.Module, call: Call, request: Request, recipe: Recipe) -> _Prepared:
+        is_planned, train = recipe.call == request.arguments.digest, recipe.threshold > 0
+        # Inputs that are gone, such as the mask of a batch without padding, leave their room.
+        allowance = recipe.allowance + max(recipe.input_bytes - request.arguments.nbytes, 0)
+        if request.modes.train != train and not (is_planned or is_guarded()):
+            return _Prepared(request, None)  # a call from outside the model, in another mode
+        surveyed = functools.cache(lambda: survey_call(module, *call, request.modes, self.device))
+        if not (is_planned or train) and max(surveyed().levels) - surveyed().levels[0] <= allowance:
+            return _Prepared(request, None)
+        try:
+            captured = known(request) or capture(module, request, surveyed().root if request.opaque else None)
+        except ExportError as error:
+            raise PlanError(f"{self._name(module)} cannot be chunked as it is now. {error}") from None
+        scene, regions, overshoot = captured.scene, recipe.regions, 0
+        if scene.digest != recipe.graph and train:
+            savings = Savings(scene, scratch_of(scene, self.device, request.modes.autocast), self.device)
+            regions = savings.regions(recipe.threshold, recipe.allowance)[0]
+            overshoot = max(_saving(recipe.regions) - _saving(regions), 0) * is_planned
+        elif scene.digest != recipe.graph:
+            regions, overshoot = _inference_regions(surveyed(), captured, allowance, recipe.opaque)
+        return _Prepared(request, captured, Program(scene, rebuilt(scene, regions)), overshoot)
+
+
+def _saving(regions: Sequence[Region]) -> int:
+    return sum(region.saving for region in regions)
+
+
+def _inference_regions(
+    survey: Survey, captured: Captured, allowance: int, planned: Sequence[str]
+) -> tuple[tuple[Region, ...], int]:
+    """With by how much they miss the allowance. The `planned` opaque submodules look after themselves."""
+    planner = Planner(Owners(survey, Progress()))
+    calls = opaque_calls(survey.root, captured.request.opaque)
+    given = tuple(0 if path in planned else planner.owners.rise(call) for path, call in calls)
+    solution = planner.solve_graph(captured, survey.levels[0], allowance, given).solution
+    return solution.regions, max(solution.level - allowance, 0)

@@ -1,0 +1,96 @@
+"""The loops for one graph in training: each swallows a group of large tensors, which autograd would keep."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.chunk.loop import Cutting, Item, Loop
+from torchtailor.passes.chunk.regions import Candidate, candidates, even_step, overhead, plain_run
+from torchtailor.passes.chunk.scene import Scene
+from torchtailor.passes.chunk.timeline import spliced
+from torchtailor.records.chunk import Region
+
+
+class _Option(NamedTuple):
+    candidate: Candidate
+    step: int
+    saving: int
+    excess: float
+    """By how much its smallest piece is too large."""
+    seconds: float
+
+
+class Savings:
+    def __init__(self, scene: Scene, scratch: Mapping[Node, int], device: Device) -> None:
+        """`scratch` counts, since an op such as cross-entropy or attention keeps tensors of its own."""
+        self._scene, self._scratch, self._device = scene, scratch, device
+
+    def regions(self, threshold: int, piece_bytes: int) -> tuple[tuple[Region, ...], tuple[Item, ...]]:
+        """Loops over all the tensors of `threshold` bytes or more that can be cut, and the graph's steps."""
+        items: tuple[Item, ...] = tuple(self._scene.nodes)
+        regions = []
+        large = {node for node in self._scene.nodes if self._size(node) >= threshold} - self._scene.barriers
+        for node in sorted(
+            (node for node in self._scene.nodes if node in large), key=lambda n: -self._size(n)
+        ):
+            if node not in items:
+                continue
+            index = items.index(node)
+            found = candidates(self._scene, items, [self._span(items, index, threshold)], index)
+            options = [self._judge(each, large, piece_bytes) for each in found if self._is_safe(each.cutting)]
+            best = min(options, key=lambda each: (-each.saving, each.excess, each.seconds), default=None)
+            if best and best.saving:
+                place, cutting = best.candidate.place, best.candidate.cutting
+                regions.append(best.candidate.record(best.step, best.saving))
+                items = spliced(items, place.first, place.last, Loop(cutting, best.step))
+        return tuple(regions), items
+
+    def _size(self, node: Node) -> int:
+        return max(self._scene.nbytes.get(node, 0), self._scratch.get(node, 0))
+
+    def _span(self, items: Sequence[Item], index: int, threshold: int) -> tuple[int, int]:
+        """From the first to the last op that is linked to this one by large tensors."""
+        run = plain_run(self._scene, items, index)
+        position = {items[i]: i for i in run}
+
+        def is_large(node: Node) -> bool:
+            return self._scene.nbytes.get(self._maker(node), 0) >= threshold
+
+        linked: list[Node] = [items[index]]  # type: ignore[list-item]
+        for node in linked:
+            near = (*filter(is_large, node.all_input_nodes), *(node.users if is_large(node) else ()))
+            linked += [other for other in dict.fromkeys(near) if other in position and other not in linked]
+        return min(position[node] for node in linked), max(position[node] for node in linked)
+
+    def _is_safe(self, cutting: Cutting) -> bool:
+        """Backward needs the inputs as they were."""
+        effects, order = self._scene.propagator.effects, self._scene.nodes.index
+        first = order(next(iter(cutting.inside)))
+        writers = (writer for node in cutting.reads for writer in effects.writers(node))
+        return all(cut.differentiable for cut in cutting.inside.values()) and all(
+            order(writer) < first for writer in writers
+        )
+
+    def _judge(self, candidate: Candidate, large: set[Node], piece_bytes: int) -> _Option:
+        cutting, nbytes = candidate.cutting, self._scene.nbytes
+        sizes = {
+            node: (0 if cut.reduces else nbytes.get(node, 0), self._scratch.get(node, 0))
+            for node, cut in cutting.inside.items()
+        }
+        whole = {self._maker(node) for node in cutting.outputs}
+        saving = sum(
+            own * (node not in whole) + scratch for node, (own, scratch) in sizes.items() if node in large
+        )
+        unit = max(sum(map(sum, sizes.values())) / cutting.size, 1)
+        step = even_step(cutting.size, piece_bytes / unit)
+        pieces = math.ceil(cutting.size / step)
+        seconds = overhead(cutting, pieces, self._device.op_overhead, self._device.bandwidth)
+        return _Option(candidate, step, saving, max(unit - piece_bytes, 0), seconds)
+
+    def _maker(self, node: Node) -> Node:
+        while node in self._scene.source:
+            node = self._scene.source[node]
+        return node

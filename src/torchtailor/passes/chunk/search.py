@@ -1,0 +1,197 @@
+"""The loops for one graph: one around its peak, with the largest pieces that fit, until all of it fits."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from torchtailor.passes.chunk.loop import Item, Loop
+from torchtailor.passes.chunk.meter import Meter
+from torchtailor.passes.chunk.regions import Candidate, candidates, even_step, overhead, piece_bytes, windows
+from torchtailor.passes.chunk.scene import Scene
+from torchtailor.passes.chunk.timeline import Timeline, around, spliced
+from torchtailor.records.chunk import Region
+
+# Where the target is out of reach, pieces smaller than these shares of what the graph holds whole, and of
+# what the step does, would cost much time and save next to nothing.
+_FINEST, _FINEST_OF_STEP = 0.02, 0.01
+_WORTH_NESTING = 0.1
+_DEEPEST = 2
+_NESTING_SHRINKS_BY = 8
+_MEASURED = 3
+_SIZINGS = 4
+# What it is taken to cost, as a share of its time, to chunk an op later that a region leaves too high.
+_LEFT_OVER = 0.15
+
+
+class Solution(NamedTuple):
+    level: int
+    """The most bytes that the graph holds. It is above the allowance if that is out of reach."""
+    regions: tuple[Region, ...]
+    items: tuple[Item, ...]
+
+
+class _Option(NamedTuple):
+    """A candidate, as far as it can be judged without running it."""
+
+    candidate: Candidate
+    loop: Loop
+    fixed: int
+    """The level during the loop, without its pieces."""
+    level: int
+    """The least that it reaches, or the target if that is higher."""
+    excess: int
+    """By how much the other ops stay above that, in all."""
+    seconds: float
+    left_over: float
+
+
+class _Sized(NamedTuple):
+    option: _Option
+    loop: Loop
+    inner: tuple[Region, ...]
+    seconds: float
+
+    @property
+    def level(self) -> int:
+        return self.option.fixed + self.loop.extra
+
+
+class Search:
+    def __init__(self, scene: Scene, depth: int = 0) -> None:
+        self._scene, self._depth = scene, depth
+        self._scratch: dict[Node, int] = {}
+        self._seconds: dict[Node, float] = {}
+
+    def solve(self, meter: Meter, base: int, allowance: int, given: Mapping[Node, int]) -> Solution:
+        """`base` is held outside the graph. `given` has the scratch of calls of submodules."""
+        self._meter, self._base = meter, base
+        if not self._seconds:
+            for node, cost in meter.costs(self._scene).items():
+                self._scratch[node], self._seconds[node] = cost
+        self._scratch.update(given)
+        quick = self._greedy(allowance, thrifty=allowance > 0)
+        if quick.level <= allowance or allowance <= 0 or not quick.regions:
+            return quick
+        return min(quick, self._greedy(allowance, thrifty=False), key=lambda solution: solution.level)
+
+    def _greedy(self, target: int, *, thrifty: bool) -> Solution:
+        """Where the target is out of reach, it rises to what can be had."""
+        regions: list[Region] = []
+        timeline = Timeline(self._scene, self._scene.nodes, self._scratch)
+        target = max(target, timeline.carried[-1])
+        while (peak := max(timeline.levels, default=0)) > target:
+            best = self._best(timeline, timeline.levels.index(peak), target, thrifty)
+            if best is None:
+                break
+            place = best.option.candidate.place
+            regions.append(best.option.candidate.record(best.loop.step, peak - best.level, best.inner))
+            timeline = Timeline(
+                self._scene, spliced(timeline.items, place.first, place.last, best.loop), self._scratch
+            )
+            target = max(target, best.level)
+        return Solution(peak, tuple(regions), timeline.items)
+
+    def _best(self, timeline: Timeline, index: int, target: int, thrifty: bool) -> _Sized | None:
+        peak, spans = timeline.levels[index], windows(timeline, index, target)
+        judged = (
+            self._judge(timeline, each, target)
+            for each in candidates(self._scene, timeline.items, spans, index)
+        )
+        options = [option for option in judged if option.level < peak]
+        if not options:
+            return None
+        near = min(option.level for option in options) * (1 + _FINEST)
+
+        def rank(level: int, option: _Option, seconds: float) -> tuple[float, ...]:
+            reach = 0 if level <= target else max(level, near)
+            return reach, 0 if thrifty else option.excess, seconds + option.left_over
+
+        options.sort(key=lambda option: rank(option.level, option, option.seconds))
+        sized: list[_Sized] = []
+        for option in options[: 3 * _MEASURED]:
+            if (found := self._size(option, target)) and found.level < peak:
+                sized.append(found)
+            if sum(each.level <= max(target, near) for each in sized) >= (_MEASURED if thrifty else 1):
+                break
+        best = min(sized, key=lambda each: rank(each.level, each.option, each.seconds), default=None)
+        return best and self._enlarged(best, target)
+
+    def _judge(self, timeline: Timeline, candidate: Candidate, target: int) -> _Option:
+        place, cutting, device = candidate.place, candidate.cutting, self._meter.device
+        loop = timeline.loop(cutting, place.last)
+        items = around(loop)
+        levels = dict(zip(items, timeline.levels_with(place.first, place.last, items), strict=True))
+        fixed = levels.pop(loop)
+        shrinking, constant = piece_bytes(cutting, self._scratch)
+        room, unit = self._room(fixed, target) - constant, max(shrinking / cutting.size, 1)
+        step = even_step(cutting.size, room / unit)
+        nests = unit > room and self._may_nest(fixed, unit, target)
+        least = fixed + constant + int(max(unit / _NESTING_SHRINKS_BY, room) if nests else unit * step)
+        pieces = math.ceil(cutting.size / step) * (2 * unit / max(room, 1) if nests else 1)
+        level = max(least, target)
+        outside = (*timeline.levels[: place.first], *timeline.levels[place.last + 1 :])
+        excess = sum(each - level for each in (*outside, *levels.values()) if each > level)
+        solved = sum(self._seconds[node] for node in cutting.inside)
+        high = sum(self._seconds[item] for item, each in levels.items() if each > level)  # type: ignore[index]
+        was_high = sum(
+            self._seconds[item]  # type: ignore[index]
+            for item, each in zip(
+                timeline.items[place.first : place.last + 1], timeline.levels[place.first :], strict=False
+            )
+            if each > level
+        )
+        seconds = overhead(cutting, int(pieces), device.op_overhead, device.bandwidth)
+        loop = dataclasses.replace(loop, step=step)
+        return _Option(
+            candidate, loop, fixed, level, excess, seconds, _LEFT_OVER * (high - min(was_high, solved + high))
+        )
+
+    def _may_nest(self, fixed: int, unit: float, target: int) -> bool:
+        return self._depth < _DEEPEST and (target > fixed or unit > _WORTH_NESTING * (self._base + fixed))
+
+    def _size(self, option: _Option, target: int) -> _Sized | None:
+        """Shrink the pieces until they fit; if even the smallest does not, loop inside it."""
+        room, step = self._room(option.fixed, target), option.loop.step
+        for attempt in range(_SIZINGS):
+            found = self._measure(option, dataclasses.replace(option.loop, step=step))
+            if found is None or found.loop.extra <= room:
+                return found
+            if step == 1:
+                is_worth = self._may_nest(option.fixed, found.loop.extra, target)
+                return (self._nested(option, room) if is_worth else None) or found
+            wanted = step * room / found.loop.extra / (1 + attempt) if attempt < _SIZINGS - 2 else 1
+            step = min(even_step(option.loop.cutting.size, wanted), step - 1)
+        return found
+
+    def _enlarged(self, sized: _Sized, target: int) -> _Sized:
+        """The first guess at a size errs on the small side."""
+        room, loop = self._room(sized.option.fixed, target), sized.loop
+        step = even_step(loop.cutting.size, loop.step * room / max(loop.extra, 1))
+        if sized.inner or step <= loop.step:
+            return sized
+        found = self._measure(sized.option, dataclasses.replace(loop, step=step))
+        return found if found and found.loop.extra <= room else sized
+
+    def _nested(self, option: _Option, room: int) -> _Sized | None:
+        piece = option.loop.cutting.piece(of_one=True)
+        inner = Search(piece, self._depth + 1).solve(self._meter, self._base + option.fixed, room, {})
+        loop = dataclasses.replace(option.loop, step=1, body=inner.items)
+        return self._measure(option, loop, inner.regions) if inner.regions else None
+
+    def _measure(self, option: _Option, loop: Loop, inner: tuple[Region, ...] = ()) -> _Sized | None:
+        cost = self._meter.cost(self._scene, loop)
+        if cost is None:
+            return None
+        added = cost.seconds - sum(self._seconds[node] for node in loop.cutting.inside)
+        return _Sized(
+            option, dataclasses.replace(loop, extra=cost.extra), inner, max(added, 0.0) + option.seconds
+        )
+
+    def _room(self, fixed: int, target: int) -> int:
+        """What the pieces may take."""
+        if target > fixed * (1 + _FINEST / 4):
+            return target - fixed
+        return int(max(_FINEST * fixed, min(_FINEST_OF_STEP * (self._base + fixed), _WORTH_NESTING * fixed)))

@@ -1,0 +1,200 @@
+"""Every call of a module in one step: what it was given, what it returned, and how high memory rose."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchtailor._torch.autograd import running_node
+from torchtailor._torch.dispatch import current_handler
+from torchtailor._torch.hooks import is_hooked
+from torchtailor.graph.structure import Flat, Structure, flatten
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.call_key import Modes, StepAsCalled, modes_now
+from torchtailor.passes.chunk import loss_only as stripping
+from torchtailor.passes.twin import twin, wrap_forward
+from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.step import Step, default_loss
+from torchtailor.profiling.summary import Trace
+
+
+class Spec(NamedTuple):
+    """A tensor without its values or its device."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Spec":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.requires_grad)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the memory that it spans."""
+        span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride, strict=True))
+        return 0 if 0 in self.shape else span * self.dtype.itemsize
+
+    def make(self, device: torch.device | str) -> Tensor:
+        """Not a leaf, so that it may be written to."""
+        flat = torch.empty(self.nbytes // self.dtype.itemsize, dtype=self.dtype, device=device)
+        with torch.enable_grad():
+            flat = flat.requires_grad_().clone() if self.requires_grad else flat
+            return flat.as_strided(self.shape, self.stride)
+
+
+class Outline(NamedTuple):
+    """A value without its tensors."""
+
+    structure: Structure
+    specs: tuple[Spec, ...]
+
+    @classmethod
+    def of(cls, flat: Flat, skip: int = 0) -> "Outline | None":
+        """`None` if it holds tensors that no graph of ours can take."""
+        if any(t.layout is not torch.strided or t.is_nested or t.is_quantized for t in flat.tensors):
+            return None
+        return cls(flat.structure, tuple(map(Spec.of, flat.tensors[skip:])))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr([spec[::2] for spec in self.specs]).encode()).hexdigest()[:16]
+
+
+def flatten_call(args: Any, kwargs: Any) -> Flat:
+    return flatten((tuple(args), tuple(kwargs.items())))
+
+
+@dataclass(eq=False)
+class Seen:
+    """One call. A module with hooks is seen twice: around them, and inside."""
+
+    path: str
+    module: nn.Module
+    arguments: Outline | None
+    modes: Modes
+    flags: bytes
+    events: range
+    ops: range
+    around_hooks: bool = False
+    result: Outline | None = None
+    """The output and the arguments' objects as they are afterwards, with the tensors that are new."""
+    children: list["Seen"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Seen"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @functools.cached_property
+    def height(self) -> int:
+        return max((child.height + (not self.around_hooks) for child in self.children), default=0)
+
+
+class Survey(NamedTuple):
+    root: Seen
+    trace: Trace
+    levels: list[int]
+
+
+def survey(step: Step, *, loss_only: bool = False) -> Survey:
+    copy, watcher = twin(step.model), _Watcher()
+    if loss_only:
+        wrap_forward(copy, stripping.loss_only)
+    for (path, module), original in zip(copy.named_modules(), step.model.modules(), strict=False):
+        if module is not original:
+            watcher.watch(module, path, original)
+    trace = trace_step(dataclasses.replace(step, model=copy))
+    whole = range(len(trace.ledger.events)), range(len(trace.ops))
+    # With layer drop the step is traced twice; with accumulation it has two forward passes.
+    roots = (seen for ledger, seen in watcher.roots if ledger is trace.ledger and seen.module is step.model)
+    root = next(roots, Seen("", step.model, None, Modes(step.train, step.autocast), b"", *whole))
+    return Survey(root, trace, trace.ledger.levels())
+
+
+def survey_call(module: nn.Module, args: Any, kwargs: Any, modes: Modes, device: Device) -> Survey:
+    """Of one forward pass of any module, inside its hooks and in its present mode."""
+    step = StepAsCalled(
+        _Forward(module, modes.train), args, kwargs, False, default_loss, None, 1, modes.autocast, device
+    )
+    found = survey(step)
+    (root,) = found.root.children
+    return found._replace(root=root)
+
+
+class _Forward(nn.Module):
+    def __init__(self, module: nn.Module, gradients: bool) -> None:
+        super().__init__()
+        self.module, self.gradients = module, gradients
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(self.gradients):
+            return self.module.forward(*args, **kwargs)
+
+
+class _Watcher:
+    """Its wrappers are closures, since a trace rewinds every object that it can reach from the model."""
+
+    def __init__(self) -> None:
+        self.roots: list[tuple[Any, Seen]] = []
+        self._stack: list[tuple[Seen, Flat]] = []
+
+    def watch(self, module: nn.Module, path: str, original: nn.Module) -> None:
+        def inside(_: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if running_node() is not None:  # a checkpoint's recomputation
+                return forward(*args, **kwargs)
+            depth = self._enter(path, original, module, args, kwargs)
+            try:
+                output = forward(*args, **kwargs)
+                self._exit(depth, output)
+            finally:
+                del self._stack[depth:]
+            return output
+
+        def before_hooks(_: nn.Module, args: Any, kwargs: Any) -> None:
+            if running_node() is None:
+                self._stack[self._enter(path, original, module, args, kwargs)][0].around_hooks = True
+
+        def after_hooks(_: nn.Module, args: Any, output: Any) -> None:
+            if running_node() is None:
+                self._exit(len(self._stack) - 1, output)
+                self._stack.pop()
+
+        if is_hooked(module):
+            module.register_forward_pre_hook(before_hooks, prepend=True, with_kwargs=True)
+            module.register_forward_hook(after_hooks)
+        wrap_forward(module, inside)
+
+    def _enter(self, path: str, original: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> int:
+        recorder: Any = current_handler()
+        flat, (events, ops) = flatten_call(args, kwargs), _position()
+        flags = bytes(each.training for each in module.modules())
+        seen = Seen(
+            path, original, Outline.of(flat), modes_now("cpu"), flags, range(events, 0), range(ops, 0)
+        )
+        if self._stack:
+            self._stack[-1][0].children.append(seen)
+        else:
+            self.roots.append((recorder.ledger, seen))
+        self._stack.append((seen, flat))
+        return len(self._stack) - 1
+
+    def _exit(self, depth: int, output: Any) -> None:
+        (seen, flat), (events, ops) = self._stack[depth], _position()
+        seen.events, seen.ops = range(seen.events.start, events), range(seen.ops.start, ops)
+        seen.result = Outline.of(flatten(output, flat.tensors, flat.objects), skip=len(flat.tensors))
+
+
+def _position() -> tuple[int, int]:
+    recorder: Any = current_handler()
+    return len(recorder.ledger.events), len(recorder.ops)

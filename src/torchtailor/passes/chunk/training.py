@@ -1,0 +1,214 @@
+"""Which modules to rewrite for training: those around the largest tensors, and then around smaller ones."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchtailor.errors import TraceError
+from torchtailor.passes.budget import needed, out_of_reach
+from torchtailor.passes.chunk.capture import Captured
+from torchtailor.passes.chunk.fitting import Found, estimated, remedies
+from torchtailor.passes.chunk.listing import listing
+from torchtailor.passes.chunk.meter import scratch_of
+from torchtailor.passes.chunk.owners import Owners, is_block, recipe_for
+from torchtailor.passes.chunk.savings import Savings
+from torchtailor.passes.chunk.survey import Seen, survey
+from torchtailor.passes.progress import Progress
+from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.step import Step
+from torchtailor.records.chunk import Recipe, Rewrite
+
+# Shares of what the step adds to its weights and inputs.
+_WORTH_A_RUNG = 0.02
+_SMALLEST_PIECE = 0.005
+_MOST_RUNGS = 6
+_ONE_RUNG_SPANS = 1.4
+_GROWTH_TRIES = 4
+
+
+class _Need(NamedTuple):
+    """A large tensor, and the calls from the one that keeps it to itself down to the one that makes it."""
+
+    nbytes: int
+    calls: tuple[Seen, ...]
+
+
+Selection = tuple[_Need, ...]
+
+
+class Chunker:
+    """`step` should be padded."""
+
+    def __init__(self, step: Step, loss_only: bool, progress: Progress | None = None) -> None:
+        self._step, self._loss_only, self._progress = step, loss_only, progress or Progress()
+        seen = survey(step, loss_only=loss_only)
+        self._owners = Owners(seen, self._progress, loss_only=loss_only)
+        trace = trace_step(step) if loss_only else seen.trace
+        self.before = Found((), {}, trace, needed(trace))
+        self._transient = max(seen.levels) - seen.levels[0]
+        self.smallest_piece = max(int(self._transient * _SMALLEST_PIECE), 1)
+        self._selections: dict[tuple[Rewrite, ...], Selection] = {(): ()}
+        self._savings: dict[str, Savings] = {}
+        self._details = functools.cache(self._find_details)
+
+    def ladder(self) -> Iterator[tuple[Rewrite, ...]]:
+        """Ever more of the model in loops, with small pieces. The first rung is a language model's head."""
+        needs = self._needs()
+        known = set()
+        for threshold in _thresholds(needs, self._transient):
+            rewrites = self._rewrites(tuple(n for n in needs if n.nbytes >= threshold), self.smallest_piece)
+            if (shape := _shape_of(rewrites)) and shape not in known:
+                known.add(shape)
+                yield rewrites
+
+    def resized(self, rewrites: tuple[Rewrite, ...], piece_bytes: int) -> tuple[Rewrite, ...]:
+        """A rung with pieces whose tensors take about this much in forward. Backward adds as much again."""
+        return self._rewrites(self._selections[rewrites], max(piece_bytes, 1))
+
+    def estimate(self, rewrites: tuple[Rewrite, ...]) -> Found:
+        self._progress.tell("estimating a plan")
+        return estimated(self._step, rewrites, loss_only=self._loss_only)
+
+    def search(self, limit: int | None) -> Found:
+        """A quick plan within `limit`; for `None`, the smallest. Raises `BudgetError`."""
+        best = self.estimate(()) if self._loss_only else self.before
+        if limit is not None and best.needed <= limit:
+            return best
+        for rewrites in self.ladder():
+            with contextlib.suppress(TraceError):  # the model writes to a tensor that a loop keeps
+                found = self.estimate(rewrites)
+                if limit is not None and found.needed <= limit:
+                    return self._enlarged(self._fewer(found, best, limit), limit)
+                if found.needed < best.needed - self.smallest_piece:
+                    best = found
+        if limit is None:
+            return self._enlarged(best, best.needed)
+        options = [
+            "tt.fit, which also checkpoints",
+            "a smaller batch with accumulate",
+            *remedies(self._owners),
+        ]
+        raise out_of_reach(limit, best.trace, options if self._loss_only else ["loss_only=True", *options])
+
+    def _fewer(self, found: Found, previous: Found, limit: int) -> Found:
+        """Every loop is computed twice, so the last rung takes only as many modules as it must."""
+        kept, selection = set(self._selections[previous.rewrites]), self._selections[found.rewrites]
+        added = list(dict.fromkeys(need.calls[0] for need in selection if need not in kept))
+        low, high = 1, len(added)
+        while low < high:
+            chosen = added[: (middle := (low + high) // 2)]
+            fewer = tuple(need for need in selection if need in kept or need.calls[0] in chosen)
+            trial = self.estimate(self._rewrites(fewer, self.smallest_piece))
+            if trial.needed <= limit - 2 * self.smallest_piece:
+                found, high = trial, middle
+            else:
+                low = middle + 1
+        return found
+
+    def _enlarged(self, found: Found, limit: int) -> Found:
+        low, high = self.smallest_piece, None
+        piece = max(low + limit - found.needed, 4 * low)
+        for _ in range(_GROWTH_TRIES):
+            rewrites = self.resized(found.rewrites, piece)
+            trial = found if _steps(rewrites) == _steps(found.rewrites) else self.estimate(rewrites)
+            if trial.needed <= limit:
+                found, low = trial, piece
+            else:
+                high = piece
+            piece = (low + high) // 2 if high else 3 * low
+        return found
+
+    def _needs(self) -> list[_Need]:
+        """Largest first."""
+        seen = self._owners.survey
+        made = {
+            (block.op, block.nbytes)
+            for block, change in seen.trace.ledger.events
+            if change > 0 and block.kind == "activations"
+        }
+        needs = (_Need(nbytes, _keeper(seen.root, op, nbytes)) for op, nbytes in made if op in seen.root.ops)
+        return sorted(
+            (need for need in needs if need.calls),
+            key=lambda n: (-n.nbytes, n.calls[-1].ops.start, len(n.calls)),
+        )
+
+    def _rewrites(self, selection: Selection, piece_bytes: int) -> tuple[Rewrite, ...]:
+        thresholds: dict[Seen, int] = {}
+        inlined: dict[Seen, Seen] = {}
+        for nbytes, calls in sorted(
+            selection, key=lambda need: (need.calls[0].ops.start, -need.calls[0].height)
+        ):
+            owner = inlined.get(calls[0], calls[0])
+            inlined |= dict.fromkeys(calls, owner)
+            thresholds[owner] = min(nbytes, thresholds.get(owner, nbytes))
+        recipes: dict[Seen, Recipe] = {}
+        for owner, threshold in thresholds.items():
+            captured = self._owners.graph(owner, _opaque(owner, owner, inlined))
+            if captured and (details := self._details(self._savings_of(captured), threshold, piece_bytes)):
+                recipes[owner] = recipe_for(owner, captured, piece_bytes, threshold=threshold, **details)
+        rewrites = self._owners.rewrites(recipes)
+        self._selections.setdefault(rewrites, selection)
+        return rewrites
+
+    def _savings_of(self, captured: Captured) -> Savings:
+        scene, device = captured.scene, self._step.device
+        if scene.digest not in self._savings:
+            scratch = scratch_of(scene, device, captured.request.modes.autocast)
+            self._savings[scene.digest] = Savings(scene, scratch, device)
+        return self._savings[scene.digest]
+
+    @staticmethod
+    def _find_details(savings: Savings, threshold: int, piece_bytes: int) -> dict[str, object]:
+        regions, items = savings.regions(threshold, piece_bytes)
+        return {"regions": regions, "listing": listing(items)} if regions else {}
+
+
+def _keeper(root: Seen, op: int, nbytes: int) -> tuple[Seen, ...]:
+    """The calls around an op, from the innermost that passes no tensor of this size. There is none for the
+    stream that runs from block to block."""
+    calls = [root]
+    while child := next((child for child in calls[-1].children if op in child.ops), None):
+        calls.append(child)
+    for depth in reversed(range(len(calls))):
+        call = calls[depth]
+        takes, gives = (
+            side is None or any(spec.requires_grad and spec.nbytes >= nbytes for spec in side.specs)
+            for side in (call.arguments, call.result)
+        )
+        if takes and gives and is_block(call):
+            return ()
+        if not call.around_hooks and (depth <= root.around_hooks or not (takes or gives)):
+            return tuple(calls[depth:])
+    return ()
+
+
+def _opaque(owner: Seen, seen: Seen, inlined: dict[Seen, Seen]) -> Iterator[Seen]:
+    for child in seen.children:
+        if inlined.get(child) is not owner and (
+            is_block(child) or any(each in inlined for each in child.walk())
+        ):
+            yield child
+        else:
+            yield from _opaque(owner, child, inlined)
+
+
+def _thresholds(needs: Sequence[_Need], transient: int) -> list[int]:
+    totals: Counter[int] = Counter()
+    for need in needs:
+        totals[need.nbytes] += need.nbytes
+    groups: list[list[int]] = []
+    for size in (size for size, total in totals.items() if total >= transient * _WORTH_A_RUNG):
+        if not groups or size * _ONE_RUNG_SPANS < groups[-1][0]:
+            groups.append([])
+        groups[-1].append(size)
+    return [group[-1] for group in groups[:_MOST_RUNGS]]
+
+
+def _shape_of(rewrites: tuple[Rewrite, ...]) -> tuple[object, ...]:
+    return tuple((each.modules, tuple(region.place for region in each.recipe.regions)) for each in rewrites)
+
+
+def _steps(rewrites: tuple[Rewrite, ...]) -> list[object]:
+    return [each.recipe.regions for each in rewrites]

@@ -1,0 +1,33 @@
+"""News of a search that takes long, for a person at a terminal."""
+
+import sys
+import time
+
+from torchtailor.report.terminal import printable
+
+_PATIENCE = 3.0
+_WIDTH = 78
+
+
+class Progress:
+    """One line on stderr that rewrites itself, and is gone at the end. A quick search shows nothing."""
+
+    def __init__(self) -> None:
+        self._start, self._is_shown = time.monotonic(), False
+
+    def tell(self, news: str) -> None:
+        elapsed = time.monotonic() - self._start
+        if elapsed > _PATIENCE and sys.stderr is not None and sys.stderr.isatty():
+            self._is_shown = True
+            self._write(f"Planning for {elapsed:.0f} s: {printable(news)}")
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_shown:
+            self._write("")
+
+    @staticmethod
+    def _write(line: str) -> None:
+        print(f"\r{line[:_WIDTH]:{_WIDTH}}", end="\r", file=sys.stderr, flush=True)
