@@ -10,15 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchtailor as tt
-from support.gpu import PRECISIONS, empty_gpu, gpu_step, needs_gpu, on_host, real_gpu_memory
-from support.gpu_zoo import GPU_ZOO, TOLERANCES
+from support.gpu import PRECISIONS, STEPS, empty_gpu, gpu_step, needs_gpu, on_host, real_gpu_memory
+from support.gpu_zoo import GPU_ZOO, tolerances
 from torchtailor.hardware.allocator import CachingAllocator, is_expandable
 from torchtailor.report.verdict import fits
 from torchtailor.trace.cuda.attention_choice import Attention, choose_kernel
 
 pytestmark = needs_gpu
-
-STEPS = {"inference": {}, "training": {"train": True, "optimizer": torch.optim.AdamW}}
 
 
 @pytest.mark.parametrize(("precision", "step"), [("autocast", "training"), ("bf16", "inference")])
@@ -28,8 +26,9 @@ def test_peak_and_reserved(name, precision, step):
     case = on_host(GPU_ZOO[name], dtype)
     memory = tt.estimate(*case, autocast=autocast, device="cuda", **STEPS[step]).memory
     real = real_gpu_memory(*case, autocast=autocast, **STEPS[step])
-    assert memory.peak == pytest.approx(real.allocated, rel=TOLERANCES["peak"])
-    assert memory.reserved == pytest.approx(real.reserved, rel=TOLERANCES["reserved"])
+    for_peak, for_reserved = tolerances(case[0], STEPS[step])
+    assert memory.peak == pytest.approx(real.allocated, rel=for_peak)
+    assert memory.reserved == pytest.approx(real.reserved, rel=for_reserved)
 
 
 def test_a_model_on_the_gpu_is_estimated_for_it_and_left_there():
@@ -96,9 +95,9 @@ def test_the_allocator_on_random_requests():
     assert model.most_reserved == pytest.approx(torch.cuda.memory_reserved() - start, rel=0.02)
 
 
-@pytest.mark.parametrize(("share_of_peak", "should_fit"), [(0.97, False), (1.12, True)])
+@pytest.mark.parametrize(("share_of_peak", "should_fit"), [(0.97, False), (1.05, False), (1.13, True)])
 def test_the_verdict_when_memory_is_short(share_of_peak, should_fit):
-    case, step = on_host(GPU_ZOO["gpt2_lora"], torch.bfloat16), STEPS["training"]
+    case, step = on_host(GPU_ZOO["swin"], torch.bfloat16), STEPS["training"]
     roomy = tt.estimate(*case, device="cuda", **step)
     limit = int(roomy.memory.peak * share_of_peak)
     assert limit < roomy.memory.reserved

@@ -17,6 +17,8 @@ PRECISIONS = {
 }
 """The dtype of the weights, and the one to autocast to."""
 
+STEPS = {"inference": {}, "training": {"train": True, "optimizer": torch.optim.AdamW}}
+
 
 class RealMemory(NamedTuple):
     allocated: int

@@ -113,8 +113,20 @@ GPU_ZOO = {
     )
 }
 
-TOLERANCES = {"peak": 0.03, "reserved": 0.06}
-"""`max_memory_allocated` counts blocks that were too tight to split, and cuDNN's choice of engine is a guess."""
+
+def tolerances(model, step):
+    """For the peak and for reserved memory.
+
+    `max_memory_allocated` also counts what is left of blocks that were too tight to split. cuDNN's choice of
+    engine is a guess. A fused encoder layer's scratch is replayed as one block, where it really is several.
+    """
+
+    def has(*kinds):
+        return any(isinstance(module, kinds) for module in model.modules())
+
+    if has(nn.BatchNorm2d, nn.RNNBase):
+        return 0.06, 0.12
+    return 0.03, 0.15 if has(nn.TransformerEncoder) and not step else 0.06
 
 
 class PublishedBlock(nn.Module):

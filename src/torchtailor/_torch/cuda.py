@@ -103,10 +103,36 @@ def patched(holder: Any, name: str, interceptor: Interceptor) -> Iterator[None]:
         setattr(holder, name, original)
 
 
-def foreach_by_default() -> contextlib.AbstractContextManager[None]:
-    """Optimizers choose their `foreach` form, as they do for tensors on a GPU."""
-    holder = sys.modules[torch.optim.Optimizer.__module__]
-    return patched(holder, "_get_foreach_kernels_supported_devices", lambda proceed: [*proceed(), "cpu"])
+@contextlib.contextmanager
+def optimizers_as_on_gpu() -> Iterator[None]:
+    """They choose their `foreach` form by default, and accept `capturable=True`."""
+
+    def with_cpu(proceed: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        return [*proceed(*args, **kwargs), "cpu"]
+
+    classes = (member for member in vars(torch.optim).values() if isinstance(member, type))
+    with contextlib.ExitStack() as stack:
+        for module in {sys.modules[member.__module__] for member in classes}:
+            for name in ("_get_foreach_kernels_supported_devices", "_get_capturable_supported_devices"):
+                if hasattr(module, name):
+                    stack.enter_context(patched(module, name, with_cpu))
+        yield
+
+
+@contextlib.contextmanager
+def without_cuda_runtime() -> Iterator[None]:
+    """Choosing a GPU, waiting for it and emptying its cache do nothing."""
+    stubs = dict.fromkeys(
+        ("current_device", "_get_device_index", "_exchange_device", "_maybe_exchange_device"), 0
+    )
+    with contextlib.ExitStack() as stack:
+        for name, result in (stubs | dict.fromkeys(("set_device", "synchronize", "empty_cache"))).items():
+            stack.enter_context(patched(torch.cuda, name, functools.partial(_give, result)))
+        yield
+
+
+def _give(result: Any, *_: Any, **__: Any) -> Any:
+    return result
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchtailor.hardware.allocator import MIB, Piece, is_expandable, new_allocator, rounded
+from torchtailor.hardware.allocator import MIB, Piece, is_expandable, new_allocator, rounded, settings
 from torchtailor.hardware.specification import Specification
 from torchtailor.profiling.summary import Trace
 from torchtailor.records.profile import Capacity
@@ -20,10 +20,19 @@ _MOST_STEPS = 6
 _CUBLAS_LT_WORKSPACE = MIB
 _CUBLAS_LT_OPS = frozenset(("aten.addmm", "aten._addmm_activation", "aten._transformer_encoder_layer_fwd"))
 _OTHER_CUBLAS_OPS = frozenset(("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention"))
+_UNMODELLED_SETTINGS = frozenset(
+    (
+        "backend",
+        "max_split_size_mb",
+        "garbage_collection_threshold",
+        "roundup_power2_divisions",
+        "large_segment_size_mb",
+    )
+)
 _HOST_STATE = ("step", "mu_product")
 
 # The share of a full device that gaps between tensors take, by whether segments are expandable.
-_FRAGMENTATION = {False: 0.08, True: 0.03}
+_FRAGMENTATION = {False: 0.14, True: 0.04}
 
 
 def context_bytes(device: Specification) -> int:
@@ -63,6 +72,10 @@ def place_on_gpu(trace: Trace) -> None:
     first_step = _first_step(trace, step, workspaces)
     ledger.residents += [block for _, block in workspaces]
 
+    if ignored := sorted(settings().keys() & _UNMODELLED_SETTINGS):
+        trace.assumptions.append(
+            f"Reserved memory is predicted without the allocator's {', '.join(ignored)}."
+        )
     context = context_bytes(trace.device)
     trace.reserved, was_pressed = _replay(first_step, step, trace.device.memory - context)
     trace.capacity = Capacity(trace.device.memory, context, was_pressed, is_expandable())

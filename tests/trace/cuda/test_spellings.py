@@ -90,7 +90,7 @@ def test_the_users_choice_of_attention_kernel():
 
 def test_padding_a_head_for_the_flash_kernel_adds_no_macs():
     model, query = (
-        Calls(lambda q: F.scaled_dot_product_attention(q, q, q)),
+        Calls(lambda q: F.scaled_dot_product_attention(q, q, q, scale=1.0)),
         blank(2, 4, 32, 20, dtype=HALF, grad=True),
     )
     on_gpu, on_cpu = (tt.estimate(model, query, train=True, device=device) for device in ("a100", "cpu"))
@@ -221,6 +221,12 @@ def test_inference_mode_inside_a_model():
     assert "_scaled_dot_product_cudnn_attention" in names(Calls(attend), blank(1, 2, 8, 16), autocast=HALF)
 
 
+def within_device_contexts(x):
+    with torch.cuda.device(x.device), torch.device("cuda"):
+        torch.cuda.synchronize()
+        return x + torch.ones(4)
+
+
 @pytest.mark.parametrize(
     "move",
     [
@@ -234,6 +240,7 @@ def test_inference_mode_inside_a_model():
         lambda x: x + torch.ones(4, device="cuda"),
         lambda x: x * torch.tensor(2.0, device="cuda"),
         lambda x: x + nn.Linear(4, 4).cuda().bias,
+        within_device_contexts,
     ],
 )
 def test_models_may_ask_for_cuda(move):
@@ -251,6 +258,7 @@ def test_the_encoder_keeps_its_fast_path():
     [
         ({}, "_foreach_addcdiv_", 0),
         ({"foreach": False}, "addcdiv_", 0),
+        ({"capturable": True}, "_foreach_addcdiv_", 512),
         ({"fused": True}, "_fused_adam_", 512),
     ],
 )

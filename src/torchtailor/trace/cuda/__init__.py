@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchtailor._torch.cuda import Interceptor, foreach_by_default, intercepting
+from torchtailor._torch.cuda import Interceptor, intercepting, optimizers_as_on_gpu
 from torchtailor._torch.schema import Op
 from torchtailor.hardware.specification import Specification
 from torchtailor.trace.cuda import attention, layers, recurrent
@@ -27,7 +27,7 @@ def as_on(device: Specification) -> Iterator[None]:
     }
     for op, cast in autocast.interceptors().items():
         interceptors[op] = _chained(cast, interceptors[op]) if op in interceptors else cast
-    with intercepting(interceptors), autocast.shared_with_cuda(), foreach_by_default(), cuda_means_here():
+    with intercepting(interceptors), autocast.shared_with_cuda(), optimizers_as_on_gpu(), cuda_means_here():
         yield
 
 

@@ -71,8 +71,9 @@ def _flash(call: Attention) -> Any:
     size = call.query.shape[-1]
     padding = -size % _ALIGNMENT
     operands = [functional.pad(tensor, (0, padding)) if padding else tensor for tensor in call.operands]
+    # No value comes of a ghost's attention, so the scale is free to tell the counts the size before padding.
     output = aten._scaled_dot_product_flash_attention(
-        *operands, call.dropout_p, call.is_causal, scale=call.scale or size**-0.5
+        *operands, call.dropout_p, call.is_causal, scale=size**-0.5
     )[0]
     return output[..., :size] if padding else output
 

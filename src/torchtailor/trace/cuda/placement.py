@@ -8,22 +8,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchtailor._torch.cuda import patched, unobtrusively
+from torchtailor._torch.cuda import unobtrusively, without_cuda_runtime
 
 _HERE = torch.device("cpu")
-_STUBS: dict[str, Callable[..., Any]] = {
-    "current_device": lambda *_: 0,
-    "synchronize": lambda *_, **__: None,
-    "empty_cache": lambda *_: None,
-}
 
 
 @contextlib.contextmanager
 def cuda_means_here() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name, stub in _STUBS.items():
-            stack.enter_context(patched(torch.cuda, name, stub))
-        stack.enter_context(unobtrusively(_Placement()))
+    with without_cuda_runtime(), unobtrusively(_Placement()):
         yield
 
 
@@ -31,14 +23,8 @@ class _Placement(TorchFunctionMode):
     """A mode, since torch starts CUDA while it parses a call's arguments, before any kernel."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs:
-            if "device" in kwargs or "pin_memory" in kwargs:
-                kwargs = {name: _placed(name, value) for name, value in kwargs.items()}
-        else:
-            kwargs = {}
-        if func in _MOVES:
-            return _MOVES[func](*args, **kwargs)
-        return func(*args, **kwargs)
+        placed = {name: _placed(name, value) for name, value in kwargs.items()} if kwargs else {}
+        return _MOVES.get(func, func)(*args, **placed)
 
 
 def _placed(name: str, value: Any) -> Any:
@@ -75,12 +61,15 @@ def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     return tensor.type(dtype.dtype if getattr(dtype, "is_cuda", False) else dtype, *args, **kwargs)
 
 
+def _new_device(*args: Any, **kwargs: Any) -> Any:
+    """So that `with torch.device("cuda")` works too."""
+    return _HERE if args and _device(args[0]) is _HERE else _device(torch.device(*args, **kwargs))
+
+
 _MOVES: dict[Any, Callable[..., Any]] = {
     Tensor.to: _to,
     Tensor.cuda: _cuda,
     Tensor.type: _type,
     Tensor.pin_memory: lambda tensor, *_, **__: tensor,
-    torch.device: lambda *args, **kwargs: _device(
-        torch.device(*map(_device, args[:1]) if len(args) == 1 else args, **kwargs)
-    ),
+    torch.device: _new_device,
 }
