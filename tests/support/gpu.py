@@ -1,4 +1,4 @@
-"""The truth about memory on a real GPU, from the caching allocator's statistics. Uses nothing of torchtailor."""
+"""The truth about memory on a real GPU, from the allocator's statistics. Uses nothing of torchtailor."""
 
 import gc
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The zoo's kinds of model at sizes that people run on a GPU. `GPU_ZOO[name]()` gives `(model, args, kwargs)`.
+"""The zoo's kinds of model at sizes fit for a GPU. `GPU_ZOO[name]()` gives `(model, args, kwargs)`.
 
 They can be built under any default device. The inputs are real CPU tensors.
 """

@@ -18,7 +18,7 @@ Interceptor = Callable[..., Any]
 # The autocast key of a backend that torch ships no kernels for. It comes before the CPU's autocast and
 # autograd, `inference_mode` does not skip it, and it is on only in the threads that ask for it.
 _KEY_NAME = "AutocastIPU"
-_KEY = _C._dispatch_key_parse(_KEY_NAME)  # type: ignore[attr-defined]
+_KEY = _C._dispatch_key_parse(_KEY_NAME)
 _CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
 _BELOW_AUTOCAST = _C._dispatch_keyset_full_after(_C.DispatchKey.AutocastCPU)
 
@@ -37,7 +37,7 @@ def _release() -> tuple[int, ...]:
 @functools.cache
 def autocast_ops(backend: str) -> tuple[Op, ...]:
     """ATen's ops that have an autocast kernel for `"CPU"` or `"CUDA"`. A CPU-only build lists both."""
-    names = _C._dispatch_get_registrations_for_dispatch_key(f"Autocast{backend}")  # type: ignore[attr-defined]
+    names = _C._dispatch_get_registrations_for_dispatch_key(f"Autocast{backend}")
     parts = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
     return tuple(getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts)
 
@@ -67,7 +67,7 @@ def intercepting(interceptors: Mapping[Op, Interceptor]) -> Iterator[None]:
             others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         stack.enter_context(dispatch.higher_order_ops_pass_through(_KEY))
         stack.enter_context(_C._IncludeDispatchKeyGuard(_KEY))
-        stack.enter_context(_C._SetExcludeDispatchKeyGuard(_KEY, False))  # type: ignore[attr-defined]
+        stack.enter_context(_C._SetExcludeDispatchKeyGuard(_KEY, False))
         yield
 
 
@@ -80,7 +80,7 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 def run_whole(op: Op, *args: Any) -> Any:
-    """Hand the tap an op that has a kernel on CUDA, and that a CPU would spell out. Autograd does not see it."""
+    """Hand the tap, past autograd, an op that has a kernel on CUDA and that a CPU would spell out."""
     with _C._ExcludeDispatchKeyGuard(dispatch._SPARE_AND_AUTOGRAD), _C.DisableTorchFunction():
         return _C._get_obj_in_tls(dispatch._HANDLER)(op, args, {})
 

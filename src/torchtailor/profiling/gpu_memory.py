@@ -1,4 +1,4 @@
-"""From a trace's storages to what a GPU holds: whole granules, cuBLAS's workspaces, and the allocator's cache."""
+"""What a GPU holds for a trace: whole granules, cuBLAS's workspaces, and the allocator's cache."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def context_bytes(device: Specification) -> int:
 
 
 def largest_budget(device: Specification) -> int:
-    """The largest `memory.peak` that a device holds as a rule. `Profile.capacity` has the verdict on one step."""
+    """The largest `memory.peak` that a device holds as a rule. `report.verdict.fits` judges one step."""
     if device.backend != "cuda":
         return device.memory
     usable = max(0, device.memory - context_bytes(device))

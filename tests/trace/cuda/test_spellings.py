@@ -269,6 +269,30 @@ def test_optimizers(options, op, counters):
     assert profile.memory.optimizer == 2 * 2**20 + counters
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SGD",
+        "AdamW",
+        "Adagrad",
+        "Adadelta",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+        "ASGD",
+        "Adafactor",
+        "Muon",
+    ],
+)
+def test_every_optimizer_keeps_the_state_that_it_does_on_a_cpu(name):
+    model, step = nn.Linear(512, 512, bias=False), {"train": True, "optimizer": name}
+    on_gpu, on_cpu = (tt.estimate(model, blank(2, 512), device=device, **step) for device in ("h100", "cpu"))
+    assert on_gpu.memory.optimizer == pytest.approx(on_cpu.memory.optimizer, abs=3 * 512)
+    assert not on_gpu.uncounted
+
+
 def cpu_behaviour():
     data = torch.ones(4, 4, requires_grad=True)
     with torch.autocast("cpu", BF16):

@@ -110,7 +110,7 @@ def _efficient_accepts(call: Attention, capability: Capability) -> bool:
 
 
 def _cudnn_accepts(call: Attention, capability: Capability) -> bool:
-    query, key, value = call.operands
+    query, key, _ = call.operands
     return (
         capability >= _AMPERE
         and query.dtype in _HALVES

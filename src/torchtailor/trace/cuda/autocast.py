@@ -18,7 +18,8 @@ _LOWERED = frozenset(
     _convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
     cudnn_convolution cudnn_convolution_transpose prelu linear matmul einsum mm mv bmm addmm addmv addr addbmm
     baddbmm linalg_vecdot chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
-    _thnn_fused_lstm_cell _thnn_fused_gru_cell scaled_dot_product_attention _scaled_dot_product_flash_attention
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell scaled_dot_product_attention
+    _scaled_dot_product_flash_attention
     """.split()  # noqa: SIM905
 )
 _WIDE_RESULT = frozenset(
@@ -29,7 +30,10 @@ _PROMOTED = frozenset(
 )
 _CAST_BY_THEIR_CALLER = frozenset(("_cudnn_rnn", "miopen_rnn"))
 
+_BOTH = ("cpu", "cuda")
+
 Proceed = Callable[..., Any]
+Policy = Callable[[Proceed, Call, torch.dtype], Any]
 
 
 def autocast_dtype() -> torch.dtype | None:
@@ -85,15 +89,18 @@ class Autocast:
 
         return intercept
 
-    def _policy(self, name: str) -> Callable[[Proceed, Call, torch.dtype], Any]:
+    def _policy(self, name: str) -> Policy:
         if name in _LOWERED:
             return self._run_in
         if name in _PROMOTED:
             return self._promoted
         if name in _WIDE_RESULT:
             return _with_wide_result
-        special = {"norm": _wide_norm, "binary_cross_entropy": _refuse_bce}
-        return special.get(name) or (lambda proceed, call, _: self._run_in(proceed, call, torch.float32))
+        special: dict[str, Policy] = {"norm": _wide_norm, "binary_cross_entropy": _refuse_bce}
+        return special.get(name, self._widened)
+
+    def _widened(self, proceed: Proceed, call: Call, _: torch.dtype) -> Any:
+        return self._run_in(proceed, call, torch.float32)
 
     def _promoted(self, proceed: Proceed, call: Call, lower: torch.dtype) -> Any:
         is_wide = any(tensor.dtype == torch.float32 for tensor in tensors_in(call.args))
@@ -118,9 +125,6 @@ class Autocast:
             with torch.enable_grad():  # the copy may be used again outside `no_grad`
                 self._weights[id(value)] = value, value.to(dtype)
         return self._weights[id(value)][1]
-
-
-_BOTH = ("cpu", "cuda")
 
 
 def _set_for_both(proceed: Proceed, *args: Any) -> None:

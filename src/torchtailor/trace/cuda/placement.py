@@ -51,7 +51,7 @@ def _cuda(
     non_blocking: bool = False,
     memory_format: torch.memory_format = torch.preserve_format,
 ) -> Tensor:
-    return tensor.to(_HERE, memory_format=memory_format)  # type: ignore[call-overload,no-any-return]
+    return tensor.to(_HERE, memory_format=memory_format)
 
 
 def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What CUDA kernels allocate through torch's allocator. Scratch of less than a megabyte is mostly left out."""
+"""What CUDA kernels allocate through torch's allocator. Scratch under a megabyte is mostly left out."""
 
 from torchtailor.ops.kernels.cuda import attention, convolution, indexing, layers, recurrent, reductions
 

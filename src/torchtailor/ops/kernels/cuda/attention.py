@@ -35,7 +35,7 @@ def _flash_backward(call: Call) -> int:
 
 @workspace("aten._scaled_dot_product_cudnn_attention_backward")
 def _cudnn_backward(call: Call) -> int:
-    gradient = call["grad_out"]
+    gradient: Tensor = call["grad_out"]
     return (
         nbytes(gradient) * (gradient.stride(-1) != 1) + _query_sums(call, 1, 1) + _ungrouped_gradients(call)
     )

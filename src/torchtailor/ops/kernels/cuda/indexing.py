@@ -32,7 +32,7 @@ def _embedding_backward(call: Call) -> int:
     if indices.numel() <= _MOST_UNSORTED_INDICES and not call["scale_grad_by_freq"]:
         return copies
     if _adds_atomically(call):
-        return copies + indices.numel() * _BYTES_TO_SORT_AN_INDEX + widened(call.result)
+        return copies + int(indices.numel()) * _BYTES_TO_SORT_AN_INDEX + widened(call.result)
     return copies + _summed_by_row(indices, call["num_weights"], gradient)
 
 
@@ -63,7 +63,7 @@ def _positions(call: Call) -> int:
     indices = tensors_in(call["indices"])
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     if not masks:
-        return torch.broadcast_shapes(*(index.shape for index in indices)).numel()
+        return int(torch.broadcast_shapes(*(index.shape for index in indices)).numel())
     each = call["self"].numel() // max(1, masks[0].numel())
     return int(call["values"].numel() // max(1, each))
 

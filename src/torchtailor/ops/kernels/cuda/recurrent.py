@@ -29,7 +29,7 @@ class _Stack:
 
     @property
     def gates(self) -> int:
-        return _GATES[self.call["mode"]]
+        return _GATES[int(self.call["mode"])]
 
     def reserve(self) -> int:
         return self.states * self.call["num_layers"] * (self.gates + 2)
