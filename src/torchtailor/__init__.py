@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torchtailor.ops.custom import register_op
     from torchtailor.passes.checkpoint import checkpoint
     from torchtailor.passes.chunk import chunk
+    from torchtailor.passes.fit import fit
     from torchtailor.passes.plan import Plan
     from torchtailor.passes.shard import shard
     from torchtailor.passes.split import split
@@ -42,6 +43,7 @@ __all__ = [
     "checkpoint",
     "chunk",
     "estimate",
+    "fit",
     "load",
     "max_size",
     "measure",
@@ -69,6 +71,7 @@ _HOMES = {
     "checkpoint": "passes.checkpoint",
     "chunk": "passes.chunk",
     "estimate": "profiling.estimate",
+    "fit": "passes.fit",
     "load": "loading",
     "max_size": "profiling.max_size",
     "measure": "profiling.measure",

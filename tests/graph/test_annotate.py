@@ -69,6 +69,28 @@ def test_a_storage_saved_twice_counts_once(capture):
     assert [cost.saved_outputs for cost in found if cost.saved_outputs] == [200]
 
 
+class WithLoss(nn.ModuleList):
+    def forward(self, x):
+        return {"loss": self[0](x).sum(), "extra": self[1](x)}
+
+
+@each_capture
+def test_backward_starts_at_the_loss(capture):
+    model, args = WithLoss([mlp(), mlp()]), (torch.ones(2, 64),)
+    assert_adds_up(capture(model, args), model, args)
+
+
+def test_a_functional_graph_with_a_slice_assignment():
+    def forward(self, x):
+        hidden = self.body(x)
+        hidden[:, :4] = x[:, :4]
+        return hidden
+
+    model, x = Custom(forward, body=mlp()), torch.ones(2, 64)
+    found = costs(tt.annotate(torch.export.export(model, (x,)).run_decompositions(), x)).values()
+    assert sum(cost.macs.total for cost in found) == tt.estimate(model, x, train=True).macs.total
+
+
 def test_a_node_costs_what_its_op_does_alone():
     model, x = (
         nn.Sequential(nn.Linear(4, 10), nn.GELU(), nn.LayerNorm(10)),

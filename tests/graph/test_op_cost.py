@@ -156,6 +156,41 @@ def test_the_memo_notices_values_that_matter(dtype):
     assert [tt.op_cost(select, (leaf(3), mask)).forward_memory.activation for mask in masks] == [4, 8]
 
 
+REPEATS = 1
+
+
+class Repeat(nn.Module):
+    more = 1
+
+    def forward(self, x):
+        return x.repeat(REPEATS * self.more)
+
+
+def test_the_memo_notices_globals_and_class_attributes(monkeypatch):
+    def size():
+        return tt.op_cost(Repeat(), leaf(1)).forward_memory.activation
+
+    assert size() == 4 and tt.op_cost(Repeat(), leaf(1)) is tt.op_cost(Repeat(), leaf(1))
+    monkeypatch.setitem(globals(), "REPEATS", 2)
+    assert size() == 8
+    monkeypatch.setattr(Repeat, "more", 3)
+    assert size() == 24
+
+
+def test_the_memo_notices_listed_values():
+    costs = [
+        tt.op_cost(lambda x, n: x.repeat(int(n.tolist())), (leaf(1), torch.tensor(n))) for n in (2.0, 8.0)
+    ]
+    assert [cost.forward_memory.activation for cost in costs] == [8, 32]
+
+
+def test_a_function_that_holds_a_meta_weight():
+    weight, x = nn.Parameter(torch.empty(10, 6, device="meta")), leaf(5, 6, device="meta")
+    expected = tt.op_cost(F.linear, (x, weight))
+    assert tt.op_cost(lambda x: F.linear(x, weight), x) == expected
+    assert tt.op_cost(functools.partial(F.linear, weight=weight), x) == expected
+
+
 def test_the_memo_notices_a_new_rule():
     @torch.library.custom_op("tailor_cost_test::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:

@@ -234,6 +234,12 @@ def test_decoding_with_a_cache():
 def test_a_slice_of_a_data_set_costs_only_itself():
     data = torch.randn(10_000, 64)
     assert tt.estimate(mlp(), data[100:108]).memory.inputs == 8 * 64 * 4
+    assert tt.estimate(nn.Bilinear(64, 64, 1), (data[:8], data[-8:])).memory.inputs == 2 * 8 * 64 * 4
+
+
+def test_scratch_that_no_rule_knows_is_stated():
+    profile = tt.estimate(Custom(lambda self, x: x.matrix_exp()), torch.empty(8, 8, device="meta"))
+    assert profile.assumptions == ("Scratch memory inside aten.linalg_matrix_exp is left out.",)
 
 
 def test_the_highest_op_is_at_the_peak():

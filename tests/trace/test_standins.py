@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 import gc
+import random
 import threading
+import traceback
 import types
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -62,6 +65,7 @@ def test_nothing_changes(fails, train):
     assert not model.plain.any() and model.helper.table["total"] == 0
     assert torch.equal(x, x_before) and torch.equal(torch.get_rng_state(), generator)
     assert not torch_module._global_forward_hooks and not torch_module._global_forward_pre_hooks
+    assert not {"tolist", "numpy"} & vars(torch.Tensor).keys()
     assert dispatch.current_handler() is None and gc.isenabled() and torch.is_grad_enabled()
 
 
@@ -95,10 +99,100 @@ def test_the_users_own_graph_is_not_entered():
     source = torch.ones(8, 64, requires_grad=True)
     derived = source.exp()
     assert tt.estimate(mlp(), derived, train=True).macs.backward == 4 * 8 * 64 * 256
+    tt.estimate(mlp(), torch.ones(8, 64), train=True, loss=lambda output: (output * derived).sum())
     with pytest.raises(tt.TailorError, match="Detach that tensor"):
-        tt.estimate(mlp(), torch.ones(8, 64), train=True, loss=lambda output: (output * derived).sum())
+        tt.estimate(Custom(lambda self, x: x * derived), torch.ones(8, 64), train=True)
     assert source.grad is None
     derived.sum().backward()
+
+
+def test_a_weight_reached_through_a_closure_is_trained():
+    layer, x = nn.Linear(64, 64, bias=False), torch.ones(2, 64)
+    weight = layer.weight
+    profile = tt.estimate(Custom(lambda self, x: x @ weight.T, layer=layer), x, train=True, optimizer="adam")
+    assert profile.memory.peak == tt.estimate(layer, x, train=True, optimizer="adam").memory.peak
+    assert weight.grad is None
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(64))
+
+    def forward(self, output):
+        self.centre = 0.9 * self.centre + output.detach().mean(0)
+        return (output - self.centre).square().sum()
+
+
+def test_a_loss_with_state_is_left_alone():
+    loss, meter = Centred(), types.SimpleNamespace(total=0)
+
+    def metered(output):
+        meter.total += output.detach().sum()
+        return loss(output)
+
+    for function in (loss, loss.forward, metered):
+        tt.estimate(mlp(), torch.ones(2, 64), train=True, loss=function)
+        assert meter.total == 0 and not loss.centre.any()
+
+
+def test_an_optimizer_over_the_real_parameters():
+    model, x = mlp(), torch.ones(2, 64)
+    own = torch.optim.Adam([{"params": model[0].parameters()}, {"params": model[2].parameters()}])
+    profile = tt.estimate(model, x, train=True, optimizer=lambda _: own)
+    assert (
+        profile.memory.optimizer == tt.estimate(model, x, train=True, optimizer="adam").memory.optimizer > 0
+    )
+    assert not own.state and own.param_groups[0]["params"][0] is model[0].weight
+
+
+def test_generators_and_arrays_that_the_model_holds():
+    def forward(self, x):
+        self.array += 1
+        return x * self.python.random() * self.numpy.random()
+
+    model = Custom(forward, python=random.Random(0), numpy=np.random.default_rng(0), array=np.zeros(2))
+    assert "one outcome" in tt.estimate(model, torch.ones(1)).assumptions[0]
+    assert (model.python.random(), model.numpy.random()) == (
+        random.Random(0).random(),
+        np.random.default_rng(0).random(),
+    )
+    assert not model.array.any()
+
+
+def test_hooks_on_parameters_are_stated():
+    model = mlp()
+    model[0].weight.register_post_accumulate_grad_hook(lambda weight: None)
+    assert "Hooks on parameters" in tt.estimate(model, torch.ones(64), train=True).assumptions[0]
+
+
+def test_what_a_hook_keeps_ends_up_on_meta():
+    model, kept = mlp(), []
+    model[0].register_forward_hook(
+        lambda module, args, output: kept.extend([output, output[0], module.weight])
+    )
+    tt.estimate(model, torch.ones(2, 64), train=True)
+    assert [(tensor.is_meta, (tensor + 1).shape) for tensor in kept] == [
+        (True, (2, 256)),
+        (True, (256,)),
+        (True, (256, 64)),
+    ]
+
+
+def test_the_locals_of_a_failure_can_be_printed():
+    with pytest.raises(tt.TailorError) as caught:
+        tt.estimate(nn.Sequential(mlp(), nn.Linear(3, 3)), torch.ones(2, 64))
+    report = traceback.TracebackException.from_exception(caught.value, capture_locals=True)
+    assert "device='meta'" in "".join(report.format())
+
+
+def test_a_submodule_in_a_worker_thread_is_an_error():
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.body, x).result()
+
+    with pytest.raises(tt.TailorError, match="another thread"):
+        tt.estimate(Custom(forward, body=mlp()), torch.ones(64))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -166,6 +166,30 @@ def test_counts_of_routed_tokens_can_be_listed():
     assert sizes == [[4] * 8, [2] * 8]
 
 
+@pytest.mark.parametrize(
+    "choose", [lambda y: y.argsort(-1, descending=True)[:, :2], lambda y: y.softmax(-1).multinomial(2)]
+)
+def test_other_routers_are_balanced(choose):
+    sizes = []
+    model = with_layer(lambda self, x: sizes.append(choose(self.layer(x)).flatten().bincount().tolist()))
+    tt.estimate(model, torch.randn(16, 8))
+    assert sizes == [[4] * 8]
+
+
+def test_a_decoders_next_token_is_not_guessed():
+    model = Custom(lambda self, x: bool((self.head(x).argmax(-1) == 0).any()), head=nn.Linear(8, 500))
+    with pytest.raises(tt.TailorError, match="needs the values"):
+        tt.estimate(model, torch.randn(2, 8))
+
+
+def test_a_large_real_input_can_be_listed():
+    read = []
+    tt.estimate(
+        Custom(lambda self, mask: read.extend([mask.sum(1).tolist(), mask.numpy()])), torch.ones(256, 512)
+    )
+    assert read[0] == [512] * 256 and read[1].all()
+
+
 def test_a_choice_that_nothing_reads_assumes_nothing():
     model = with_layer(lambda self, x: F.one_hot(self.layer(x).argmin(0), 4) * x.topk(2).indices.numel())
     assert tt.estimate(model, torch.randn(4, 8)).assumptions == ()

@@ -21,6 +21,12 @@ def accumulated_leaf(node: Any) -> torch.Tensor | None:
     return node.variable if isinstance(node, _C._functions.AccumulateGrad) else None
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and bool(
+        tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    )
+
+
 def feeds_one_input_twice(node: Any) -> bool:
     """As the backward of `x * x` does."""
     edges = [edge for edge in node.next_functions if edge[0] is not None]

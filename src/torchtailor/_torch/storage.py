@@ -57,10 +57,29 @@ def discard_data(storage: UntypedStorage) -> None:
         _forbid_reading(storage)
 
 
-def supply_data(storage: UntypedStorage, data: UntypedStorage) -> None:
-    """The reverse of `discard_data`. It takes the data out of `data`."""
-    if hasattr(storage, "_swap_data_ptr_"):
-        storage._swap_data_ptr_(data)
+def supply_data(storage: UntypedStorage, data: UntypedStorage) -> bool:
+    """The reverse of `discard_data`, if this torch can. It takes the data out of `data`."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return False
+    storage._swap_data_ptr_(data)
+    return True
+
+
+def turn_into_meta(tensor: Tensor) -> None:
+    """In place, for all who hold it. It leaves any autograd graph."""
+    with _C.DisableTorchFunction():
+        shape = (0,) if tensor.is_nested else tensor.shape
+        _C._swap_tensor_impl(tensor, torch.empty(shape, dtype=tensor.dtype, device="meta"))
+
+
+def own_storages(tensor: Tensor) -> list[UntypedStorage]:
+    """Of a plain or sparse CPU tensor. Any other kind has none of its own that we could have made."""
+    with _C.DisableTorchFunction():
+        keys = _C._dispatch_keys(tensor)
+        if not tensor.is_cpu or keys.has(_C.DispatchKey.Python):
+            return []
+        parts = [tensor] if _C._has_storage(tensor) else dense_parts(tensor) if tensor.is_sparse else []
+        return [part.untyped_storage() for part in parts]
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -1,15 +1,22 @@
 """Applies the rules to one call."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torchtailor._torch.schema import op_name
 from torchtailor.ops import arithmetic, kernels  # noqa: F401 (they fill the tables)
 from torchtailor.ops.call import Call
-from torchtailor.ops.custom import custom_counts
+from torchtailor.ops.custom import CUSTOM_RULES, custom_counts
 from torchtailor.ops.registry import ARITHMETIC, OUTPUTS, WORKSPACE, Family, Formula
+
+_DENSE_ALGEBRA = re.compile(
+    r"aten\._?(linalg_(?!vector_norm|cross|check_errors|powsum)"
+    r"|cholesky|[cp]dist|euclidean_dist|triangular_solve|geqrf|ormqr)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +42,12 @@ def count(call: Call) -> Counts:
     if family is None and custom.keys() - {"workspace"}:
         family = "matmul" if macs else "pointwise"
     return Counts(macs, 2 * macs + other_flops, workspace, family)
+
+
+def has_unmodelled_scratch(call: Call) -> bool:
+    """Whether the op is a factorisation or the like, whose library takes much memory that no rule knows."""
+    has_rule = WORKSPACE[call.backend].find(call.op) or "workspace" in CUSTOM_RULES.get(call.op, ())
+    return not has_rule and _DENSE_ALGEBRA.match(op_name(call.op)) is not None
 
 
 def meta_result(call: Call) -> Any:

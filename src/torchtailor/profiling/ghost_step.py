@@ -1,18 +1,22 @@
 """Runs one step on ghosts, and leaves the model as it was."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
+from torchtailor._torch.autograd import has_gradient_hooks
 from torchtailor._torch.dispatch import overriding, tap_is_invisible
 from torchtailor.errors import InputError, TraceError
 from torchtailor.ops.call import tensors_in
 from torchtailor.profiling.gpu_memory import place_on_gpu, state_on_host
-from torchtailor.profiling.isolation import isolated, random_state_kept
+from torchtailor.profiling.isolation import isolated
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, describe_modules
 from torchtailor.trace import values
@@ -27,7 +31,6 @@ from torchtailor.trace.recorder import Recorder
 from torchtailor.trace.standins import StandIns
 from torchtailor.trace.values import Guess
 
-_MOST_BYTES_HANDED_OVER = 1 << 28
 _MOST_OPS_LISTED_AGAIN = 100_000
 _OPTIMIZER_SCALAR = Guess(
     "The numbers that the optimizer reads from tensors do not change which ops it runs."
@@ -54,21 +57,14 @@ def trace_once(step: Step, draw: float = HIGHEST_DRAW) -> Trace:
     ledger = Ledger()
     ghosts = Ghosts(ledger, draw=draw)
     stand_ins = StandIns(ghosts.adoptions)
-    with random_state_kept() as has_drawn:
-        try:
-            trace = _GhostStep(step, ledger, ghosts, stand_ins).run()
-        finally:
-            events = len(ledger.events)
-            stand_ins.restore()
-            ghosts.restore_outside_leaves()
-            survivors = ledger.close()
-            del ledger.events[events:]
-        for storage in survivors:
-            values.release(storage, _MOST_BYTES_HANDED_OVER)
-        if has_drawn():
-            trace.assumptions.append(
-                "The model draws from Python's or NumPy's generator; this is one outcome."
-            )
+    try:
+        trace = _GhostStep(step, ledger, ghosts, stand_ins).run()
+    finally:
+        events = len(ledger.events)
+        stand_ins.restore()
+        ghosts.restore_outside_leaves()
+        values.release(ledger.close())
+        del ledger.events[events:]
     if not tap_is_invisible():
         trace.assumptions.append(
             "This build of torch sums gradients out of place when traced: the peak may be high."
@@ -87,6 +83,12 @@ class _GhostStep:
             self._input(stand_ins, *named) for named in zip(step.argument_names(), step.args, strict=True)
         )
         self._kwargs = {name: self._input(stand_ins, name, value) for name, value in step.kwargs.items()}
+        stand_ins.replace_around(step.loss)
+        self._stand_ins = stand_ins
+        if step.train and any(map(has_gradient_hooks, stand_ins.weights)):
+            ghosts.reader.assume(
+                "Hooks on parameters, such as an optimizer that steps in backward, do not run."
+            )
         self._add_packed_weights(stand_ins.packed_weights)
         self._bypass_data_parallel()
         stand_ins.let_go()
@@ -127,6 +129,10 @@ class _GhostStep:
             raise explain(error, recorder, step.model) from error
         finally:
             recorder.failure = None
+        if self._stand_ins.generators.have_drawn():
+            self._ghosts.reader.assume(
+                "The model draws from a generator of Python's or NumPy's; this is one outcome."
+            )
         return Trace(
             step=step.summary(optimizer),
             device=step.device,
@@ -140,6 +146,7 @@ class _GhostStep:
             output_shapes=recorder.attribution.output_shapes,
             saved=self._saved,
             assumptions=list(self._ghosts.reader.assumptions),
+            read_values=self._ghosts.reader.has_read,
         )
 
     @contextlib.contextmanager
@@ -149,15 +156,29 @@ class _GhostStep:
             recorder.recording(),
             overriding({torch.ops.aten.one_hot.default: one_hot}),
             as_on(self._step.device),
+            self._ghosts.reader.answering_python(),
+            register_module_forward_pre_hook(
+                functools.partial(self._refuse_other_threads, threading.get_ident())
+            ),
         ):
             with recorder.off_the_record("buffers"), torch.no_grad():
                 self._step.set_mode()
                 if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
                     model(*self._args, **self._kwargs)
-            for block in recorder.blocks_of(_materialised(model.parameters()), "parameters"):
-                block.kind = "parameters"
+            self._note_parameters()
             recorder.blocks_of(_materialised(model.buffers()), "buffers")
             yield
+
+    def _refuse_other_threads(self, ours: int, module: nn.Module, _: object) -> None:
+        """Their ops would not be seen, and real kernels would read the data that ghosts lack."""
+        if threading.get_ident() != ours and self._recorder.attribution.name_of(module) is not None:
+            raise TraceError(
+                "a module of the model was called in another thread, while it is being estimated"
+            )
+
+    def _note_parameters(self) -> None:
+        for block in self._recorder.blocks_of(_materialised(self._step.model.parameters()), "parameters"):
+            block.kind = "parameters"
 
     def _forward(self) -> Any:
         """The output, or in training the loss."""
@@ -171,6 +192,7 @@ class _GhostStep:
         recorder = self._recorder
         with recorder.off_the_record("optimizer"), self._in_optimizer():
             optimizer = self._step.make_optimizer()
+            self._stand_ins.replace_in_optimizer(optimizer)
         self._saved = self._micro_batch()
         if self._step.accumulate > 1:
             with self._repeated(self._step.accumulate - 1):
@@ -196,6 +218,7 @@ class _GhostStep:
         recorder = self._recorder
         with torch.enable_grad(), recorder.noting_saved_tensors():
             loss = self._forward()
+        self._note_parameters()  # forward may have assigned to a weight's `data`
         candidates = [block for block in self._ledger.alive() if block.kind not in ("parameters", "buffers")]
         saved = {block: block.first_saver for block in candidates if block.savers and block.first_saver}
         loss_blocks = recorder.blocks_of([loss])
@@ -211,6 +234,9 @@ class _GhostStep:
                 and block not in loss_blocks
             ):
                 saved.setdefault(block, block.scope)
+        for leaf in self._ghosts.outside_leaves:  # a weight that forward reached through a closure
+            if (weight := self._stand_ins.weights.get(leaf)) is not None and weight.grad is None:
+                weight.grad = leaf.grad
         leaves = (
             *_materialised(self._step.model.parameters()),
             *self._input_leaves,

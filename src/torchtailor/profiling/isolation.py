@@ -2,17 +2,17 @@
 
 import contextlib
 import gc
-import random
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import numpy as np
 import torch
 
 from torchtailor._torch.dispatch import untapped, without_function_modes
+from torchtailor.trace.generators import Generators
+from torchtailor.trace.reading import is_tracing_ghosts
+from torchtailor.trace.survivors import survivors_turned_to_meta
 
 # A trace swaps a model's tensors and overrides process-wide kernels, so one runs at a time.
 _ONE_AT_A_TIME = threading.RLock()
@@ -22,18 +22,11 @@ _ABOUT_OUR_HOOKS = ".*(there are global hooks on modules|saved_tensors_hooks con
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[Callable[[], bool]]:
     """Puts the CPU's generators back. Yields a test of whether Python's or NumPy's has been drawn from."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-    def has_drawn() -> bool:
-        now: Any = np.random.get_state()
-        return random.getstate() != python or not all(map(np.array_equal, now, numpy))
-
+    generators = Generators()
     try:
-        yield has_drawn
+        yield generators.have_drawn
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+        generators.restore()
 
 
 @contextlib.contextmanager
@@ -69,4 +62,6 @@ def isolated() -> Iterator[None]:
             # Collections would make lifetimes depend on chance, and cost more the deeper the model is.
             gc.disable()
             stack.callback(gc.enable)
+        if not is_tracing_ghosts():
+            stack.enter_context(survivors_turned_to_meta())
         yield

@@ -49,6 +49,8 @@ class Trace:
     assumptions: list[str]
     reserved: int | None = None
     capacity: Capacity | None = None
+    read_values: bool = False
+    """Whether other values in the same tensors might have given another trace."""
 
 
 def describe_modules(model: nn.Module) -> dict[str, ModuleFacts]:

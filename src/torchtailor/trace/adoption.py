@@ -28,8 +28,8 @@ class _Adopted:
     """Held so that its key stays its own."""
     ghost: weakref.ref[UntypedStorage]
     """Weak, since a cache that replaces its tensors frees the old ones."""
-    start: int
-    end: int
+    ranges: set[tuple[int, int]]
+    """The bytes that its tensors span."""
 
 
 class Adoptions:
@@ -50,16 +50,15 @@ class Adoptions:
         if tensor.layout is not torch.strided:
             return self._sparse_ghost_of(tensor.detach(), kind, name)
         storage, layout = tensor.untyped_storage(), Layout.of(tensor)
-        start, end = layout.byte_range
         key = storage_key(storage)
         ghost = self._adopted[key].ghost() if key in self._adopted else None
         if ghost is None:
             ghost = _ghost_storage(tensor, kind, name)
-            self._adopted[key] = _Adopted(storage, weakref.ref(ghost), start, end)
+            self._adopted[key] = _Adopted(storage, weakref.ref(ghost), set())
         adopted = self._adopted[key]
         # A batch sliced from a data set costs its own bytes, not those of the whole set.
-        adopted.start, adopted.end = min(adopted.start, start), max(adopted.end, end)
-        self._ledger.expect(ghost, kind, adopted.end - adopted.start)
+        adopted.ranges.add(layout.byte_range)
+        self._ledger.expect(ghost, kind, _covered(adopted.ranges))
         return layout.on(ghost)
 
     def _sparse_ghost_of(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
@@ -69,6 +68,14 @@ class Adoptions:
         return torch.sparse_compressed_tensor(
             parts[0], parts[1], parts[2], tensor.shape, layout=tensor.layout, check_invariants=False
         )
+
+
+def _covered(ranges: set[tuple[int, int]]) -> int:
+    covered = reached = 0
+    for start, end in sorted(ranges):
+        covered += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return covered
 
 
 def _ghost_storage(tensor: Tensor, kind: Kind, name: str) -> UntypedStorage:

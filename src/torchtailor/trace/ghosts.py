@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchtailor._torch.dispatch import decompose, untapped
-from torchtailor._torch.storage import dense_parts
 from torchtailor.errors import TraceError
 from torchtailor.ops.call import Call
+from torchtailor.ops.cost import has_unmodelled_scratch
 from torchtailor.trace import computing, irregular, values
 from torchtailor.trace.adoption import Adoptions
 from torchtailor.trace.cuda.layers import runs_on_cpu
@@ -52,12 +52,12 @@ class Ghosts:
             self._modules_imported = len(sys.modules)
             gc.collect(0)
         for tensor in inputs:
-            if not _is_ghost(tensor):
+            if not values.is_ghost(tensor):
                 return map_inputs(call, self._admit)
         return call
 
     def _admit(self, tensor: Tensor) -> Tensor:
-        if _is_ghost(tensor):
+        if values.is_ghost(tensor):
             return tensor
         # A custom Function's forward runs without grad mode, and still links its inputs into the graph.
         if tensor.requires_grad and (torch.is_grad_enabled() or (tensor.is_leaf and tensor.is_cpu)):
@@ -104,6 +104,8 @@ class Ghosts:
         outcome = self._outcomes.get(key)
         if outcome is None:
             outcome = self._outcomes[key] = infer(call)
+            if has_unmodelled_scratch(call):
+                self.reader.assume(f"Scratch memory inside {traits.name} is left out.")
             if outcome.probed and op.namespace != "aten":
                 self.reader.assume(f"{traits.name} returns the shapes that it does for zeros.")
         return _assemble(outcome, inputs, self._storages(call, traits, outcome, inputs))
@@ -149,7 +151,7 @@ class Ghosts:
         guesses = frozenset(guess for recipe in recipes if recipe for guess in recipe.guesses)
         if traits.name not in COUNTING_OPS:
             return guesses
-        # Counts go straight to `tolist`, which we do not see, so this is the moment to own up.
+        # Kernels read counts too, such as a grouped product's offsets, so this is the moment to own up.
         counted = {guess for guess in guesses if guess.only_counts}
         for guess in counted:
             self.reader.assume(guess.statement)
@@ -159,16 +161,10 @@ class Ghosts:
 def one_hot(indices: Tensor, num_classes: int = -1) -> Any:
     """torch's own reads the indices, only to check their range."""
     with untapped():
-        is_known = not _is_ghost(indices) or values.contents(indices).present
+        is_known = not values.is_ghost(indices) or values.contents(indices).present
     if is_known or num_classes < 0:
         return decompose(aten.one_hot.default, indices, num_classes)
     return indices.new_zeros((*indices.shape, num_classes)).scatter_(-1, indices.unsqueeze(-1), 1)
-
-
-def _is_ghost(tensor: Tensor) -> bool:
-    if tensor.layout is torch.strided:
-        return values.contents_of(tensor.untyped_storage()) is not None
-    return all(map(_is_ghost, dense_parts(tensor)[-1:]))
 
 
 def _check_indices(indices: Tensor, rows: int) -> None:

@@ -31,7 +31,15 @@ COUNTING_OPS = frozenset(
 """They turn each token's choice of experts into figures about all tokens, which balance does determine."""
 
 # For each op that routers choose with, which of its outputs holds the indices.
-_CHOICES = {"aten.topk.default": 1, "aten.max.dim": 1, "aten.argmax.default": 0}
+_CHOICES = {
+    "aten.topk.default": 1,
+    "aten.sort.default": 1,
+    "aten.sort.stable": 1,
+    "aten.max.dim": 1,
+    "aten.argmax.default": 0,
+    "aten.multinomial.default": 0,
+}
+_FEW_EXPERTS = 32
 
 
 def guess_outputs(call: Call, outcome: Outcome, draw: float) -> dict[int, Recipe]:
@@ -40,10 +48,15 @@ def guess_outputs(call: Call, outcome: Outcome, draw: float) -> dict[int, Recipe
     if name in _CHOICES and _chooses_per_token(call):
         index = _CHOICES[name]
         output, options = outcome.outputs[index], call[0].shape[-1]
-        shape = output.layout.shape
+        shape, rank = output.layout.shape, call[0].dim()
 
         def in_turn() -> Tensor:
-            return torch.arange(math.prod(shape), device="cpu").remainder_(options).view(shape)
+            turns = torch.arange(math.prod(shape), device="cpu")
+            if (
+                shape[-1:] == (options,) and len(shape) == rank
+            ):  # a whole ranking: each token starts further on
+                turns += turns // options
+            return turns.remainder_(options).view(shape)
 
         return {index: guessed(output.layout, output.nbytes, BALANCED_ROUTING, in_turn)}
     if _is_one_uniform_draw(call, outcome):
@@ -68,7 +81,13 @@ def _finiteness_verdict(call: Call, name: str) -> bool | None:
 
 def _chooses_per_token(call: Call) -> bool:
     scores = call[0]
-    return scores.is_floating_point() and scores.dim() >= 2 and call["dim"] in (-1, scores.dim() - 1)
+    if not (
+        scores.is_floating_point() and scores.dim() >= 2 and call.get("dim", -1) in (-1, scores.dim() - 1)
+    ):
+        return False
+    # One pick among far more options than there are rows is a decoder choosing its next token.
+    options = scores.shape[-1]
+    return call.op is torch.ops.aten.topk.default or options <= _FEW_EXPERTS or scores.numel() >= options**2
 
 
 def _is_one_uniform_draw(call: Call, outcome: Outcome) -> bool:

@@ -1,11 +1,14 @@
 """Ops whose result has a shape, or is a Python value, that depends on the values in a tensor."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchtailor._torch.dispatch import untapped
 from torchtailor.errors import TraceError
 from torchtailor.ops.call import Call
 from torchtailor.trace import values
@@ -24,16 +27,27 @@ UNKNOWN_VALUE = (
 )
 
 
+_PYTHON_READS = ("tolist", "numpy")
+_open_readers: list["Reader"] = []
+
+
+def is_tracing_ghosts() -> bool:
+    """In any thread. Only one may at a time."""
+    return bool(_open_readers)
+
+
 class Reader:
     """Gives out the values of ghosts, and keeps the list of those that were assumed."""
 
     def __init__(self) -> None:
         self.assumptions: dict[str, None] = {}
+        self.has_read = False
 
     def assume(self, statement: str) -> None:
         self.assumptions[statement] = None
 
     def read(self, ghost: Tensor, *, one_by_one: bool = False) -> Tensor:
+        self.has_read = True
         if not values.is_known(ghost):
             raise TraceError(UNKNOWN_VALUE)
         if not values.contents(ghost).present:
@@ -45,6 +59,33 @@ class Reader:
             for guess in sorted(recipe.guesses):
                 self.assume(guess.statement)
         return values.values_of(ghost)
+
+    @contextlib.contextmanager
+    def answering_python(self) -> Iterator[None]:
+        """`tolist` and `numpy` are no ops, so no tap sees them. Serve them for this thread's ghosts."""
+        former = {name: vars(Tensor).get(name) for name in _PYTHON_READS}
+        _open_readers.append(self)
+        try:
+            for name in former:
+                setattr(Tensor, name, self._answer(getattr(Tensor, name)))
+            yield
+        finally:
+            _open_readers.pop()
+            for name, method in former.items():
+                delattr(Tensor, name) if method is None else setattr(Tensor, name, method)
+
+    def _answer(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        thread = threading.get_ident()
+
+        def answer(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and values.is_ghost(tensor):
+                with untapped(), torch.no_grad():
+                    # A copy, or an array would view memory that the next write to the ghost frees.
+                    real = self.read(tensor, one_by_one=True).clone()
+                tensor = real.requires_grad_(tensor.requires_grad)
+            return method(tensor, *args, **kwargs)
+
+        return answer
 
     def run(self, call: Call) -> Any:
         name = traits_of(call.op).name

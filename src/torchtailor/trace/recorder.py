@@ -51,7 +51,6 @@ class OpFacts:
     dtype: str
     counts: Counts
     time: OpTime
-    reads_values: bool = False
 
 
 class TracedOp(NamedTuple):
@@ -191,9 +190,8 @@ class Recorder:
             dtype=str(typed[0].dtype).removeprefix("torch.") if typed else "",
             counts=counts,
             time=op_time(call, counts, self.device),
-            reads_values=traits.reads_values and needs_values(call),
         )
-        if not (irregular or facts.reads_values):
+        if not (irregular or (traits.reads_values and needs_values(call))):
             if len(self._facts) >= _MOST_MEMOISED:
                 self._facts.clear()
             self._facts[key] = facts

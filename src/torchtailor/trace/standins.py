@@ -7,7 +7,7 @@ be reached from it is restored to the very objects that it held, which also undo
 import functools
 import sys
 import types
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from torchtailor._torch.storage import with_class_of
 from torchtailor.trace.adoption import Adoptions
+from torchtailor.trace.captured import Captured, filled_cells, global_names
+from torchtailor.trace.generators import Generators
 from torchtailor.trace.ledger import Kind
 
 _ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -27,6 +29,9 @@ class StandIns:
     def __init__(self, adoptions: Adoptions) -> None:
         self.packed_weights: list[torch.ScriptObject] = []
         """Quantised layers keep their weights in these, and not in tensors."""
+        self.generators = Generators()
+        self.weights: dict[Tensor, Tensor] = {}
+        """The stand-in for each of the model's parameters."""
         self._adoptions = adoptions
         self._seen: dict[int, tuple[object, object]] = {}
         self._pending: list[tuple[Any, str]] = []
@@ -37,7 +42,7 @@ class StandIns:
     def replace_in_model(self, model: nn.Module) -> None:
         # First by their own names and kinds, which the walk does not know.
         for name, parameter in model.named_parameters():
-            self._stand_in(parameter, "parameters", name)
+            self.weights[parameter] = self._stand_in(parameter, "parameters", name)
         for name, buffer in model.named_buffers():
             self._stand_in(buffer, "buffers", name)
         self._replace_all(model, "buffers", "")
@@ -47,6 +52,20 @@ class StandIns:
         self._made = []
         return self._replace_all(value, "inputs", name), self._made
 
+    def replace_around(self, function: Any) -> None:
+        """In a callable's own state, and in the variables that it closes over."""
+        self._replace_all(Captured(function), "inputs", "")
+
+    def replace_in_optimizer(self, optimizer: Any) -> None:
+        """For one that was built on the model's real parameters. Its own state is left aside."""
+        groups = getattr(optimizer, "param_groups", ())
+        if any(parameter in self.weights for group in groups for parameter in group["params"]):
+            stand_ins = [{**g, "params": [self.weights.get(p, p) for p in g["params"]]} for g in groups]
+            self._undo.append(
+                functools.partial(_restore_dict, vars(optimizer), list(vars(optimizer).items()))
+            )
+            vars(optimizer).update(param_groups=stand_ins, state=defaultdict(dict))
+
     def let_go(self) -> None:
         """Call after the last replacement, so that a ghost lives only as long as its holder keeps it."""
         self._seen.clear()
@@ -55,6 +74,8 @@ class StandIns:
     def restore(self) -> None:
         while self._undo:
             self._undo.pop()()
+        self.generators.restore()
+        self.weights.clear()
 
     def _replace_all(self, value: Any, kind: Kind, name: str) -> Any:
         self._kind = kind
@@ -104,8 +125,11 @@ class StandIns:
             self._open_sequence(holder, name)
         elif isinstance(holder, set):
             self._undo.append(functools.partial(_restore_set, holder, set(holder)))
-        elif isinstance(holder, torch.Generator):
-            self._undo.append(functools.partial(holder.set_state, holder.get_state()))  # type: ignore[arg-type]
+        elif isinstance(holder, Captured):
+            self._open_callable(holder.function)
+            return
+        else:
+            self.generators.keep(holder)
         if _holds_user_state(holder):
             self._open_attributes(holder, name)
 
@@ -137,6 +161,20 @@ class StandIns:
         for slot in _slots(kind):
             if hasattr(holder, slot):
                 self._swap(holder, slot, object.__setattr__)
+
+    def _open_callable(self, function: Any) -> None:
+        self._replace(function, "")
+        if isinstance(function, functools.partial):
+            self._replace((function.args, function.keywords, Captured(function.func)), "")
+        elif isinstance(function, types.MethodType):
+            self._replace((function.__self__, Captured(function.__func__)), "")
+        elif isinstance(function, types.FunctionType):
+            for cell in filled_cells(function):
+                self._swap(cell, "cell_contents", setattr)
+            variables = function.__globals__
+            for name in variables.keys() & global_names(function.__code__):
+                self._undo.append(functools.partial(variables.__setitem__, name, variables[name]))
+                variables[name] = self._replace(variables[name], name)
 
     def _open_scripted(self, module: nn.Module) -> None:
         """Its tables are in C++."""

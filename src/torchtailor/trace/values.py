@@ -14,13 +14,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchtailor._torch.storage import dataless_storage, discard_data, supply_data, zeroed_storage
+from torchtailor._torch.storage import (
+    dataless_storage,
+    dense_parts,
+    discard_data,
+    own_storages,
+    supply_data,
+    zeroed_storage,
+)
 from torchtailor.trace.layout import Layout
 
 # In elements. Python mostly branches on integers and booleans, so more of those are kept present.
 _MOST_PRESENT_INTEGERS = 1 << 20
 _MOST_PRESENT_FLOATS = 1 << 14
 
+_MOST_BYTES_HANDED_OVER = 1 << 28
 _CONTENTS = "_torchtailor_contents"
 
 
@@ -82,9 +90,20 @@ def contents(ghost: Tensor) -> Contents:
     return getattr(ghost.untyped_storage(), _CONTENTS)  # type: ignore[no-any-return]
 
 
+def is_ghost(tensor: Tensor) -> bool:
+    if tensor.layout is torch.strided:
+        return hasattr(tensor.untyped_storage(), _CONTENTS)
+    return all(map(is_ghost, dense_parts(tensor)[-1:]))
+
+
 def is_known(ghost: Tensor) -> bool:
     state = contents(ghost)
     return state.present or state.recipe is not None
+
+
+def lacks_data(tensor: Tensor) -> bool:
+    """For any tensor: whether it is a ghost that is not present."""
+    return any((state := contents_of(storage)) and not state.present for storage in own_storages(tensor))
 
 
 def claim(storage: UntypedStorage) -> UntypedStorage:
@@ -157,17 +176,20 @@ def guessed(layout: Layout, nbytes: int, guess: Guess, make: Callable[[], Any]) 
     return Recipe(compute, nbytes, guesses=frozenset({guess}))
 
 
-def release(storage: UntypedStorage, most_bytes: int) -> None:
-    """Hand over a ghost's storage that outlives its trace, as one in a user's `lru_cache` does.
+def release(storages: list[UntypedStorage]) -> None:
+    """Hand over ghosts' storages that outlive their trace, as one in a user's `lru_cache` does.
 
-    It gets its data if they are known, so that real runs can use it.
+    They get their data where it is known, so that real runs can use them.
     """
-    state = contents_of(storage)
-    if state is None:
-        return
-    recipe = state.recipe
-    if not state.present:
-        if recipe is None or recipe.guesses or recipe.largest > most_bytes:
-            return
-        supply_data(storage, private_copy(recipe.settle()))
-    delattr(storage, _CONTENTS)
+    allowance = _MOST_BYTES_HANDED_OVER
+    for storage in storages:
+        if (state := contents_of(storage)) is None:
+            continue
+        if not state.present:
+            recipe = state.recipe
+            if recipe is None or recipe.guesses or recipe.largest > allowance:
+                continue
+            allowance -= recipe.largest
+            if not supply_data(storage, private_copy(recipe.settle())):
+                continue
+        delattr(storage, _CONTENTS)

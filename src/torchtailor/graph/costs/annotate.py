@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from torchtailor._torch.costs import flatten_call
 from torchtailor.errors import InputError, TraceError
@@ -77,6 +77,7 @@ class _ExportedGraph(_WholeGraph):
         super().__init__(exported.graph_module, note)
         self.state = {**exported.state_dict, **exported.constants}
         self._signature = exported.graph_signature.input_specs
+        self._outputs_are = exported.graph_signature.output_specs
         self._call_spec = exported.call_spec
 
     def execute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,7 +86,9 @@ class _ExportedGraph(_WholeGraph):
             next(given) if spec.kind is InputKind.USER_INPUT else self.state.get(spec.target or "")
             for spec in self._signature
         )
-        return _Interpreter(self).run(*values)
+        results = zip(self._outputs_are, _Interpreter(self).run(*values), strict=True)
+        returned = [result for spec, result in results if spec.kind is OutputKind.USER_OUTPUT]
+        return self._call_spec.out_spec.unflatten(returned)
 
 
 class _Interpreter(fx.Interpreter):
@@ -105,6 +108,8 @@ class _Interpreter(fx.Interpreter):
         if target is torch.ops.higher_order.cond:
             predicate, if_true, if_false, operands = args
             return _taken_branch(predicate, if_true, if_false, operands)(*operands)
+        if target is torch.ops.aten.copy.default:  # functional graphs have it, but it has no derivative
+            return args[0].clone().copy_(args[1])
         return super().call_function(target, args, kwargs)
 
 

@@ -1,8 +1,8 @@
 """A key that is equal for two calls only if they cost the same."""
 
-import dis
 import enum
 import functools
+import sys
 import types
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torchtailor._torch.schema import Op, OpPacket
 from torchtailor._torch.storage import has_values, is_wrapper, storage_key
+from torchtailor.trace.captured import filled_cells, global_names
 
 _BY_VALUE = (type(None), bool, int, float, complex, str, bytes, torch.Size, slice, range)
 _BY_IDENTITY = (
@@ -46,7 +47,7 @@ class _Freezer:
     def freeze(self, value: Any) -> Any:
         if isinstance(value, _BY_VALUE):
             return value if type(value) is int else (type(value), repr(value))
-        if isinstance(value, _BY_IDENTITY):
+        if isinstance(value, _BY_IDENTITY) and not _is_users_class(value):
             return value
         if isinstance(value, Mapping) and not value:
             return type(value)
@@ -79,13 +80,21 @@ class _Freezer:
         return type(tensor), layout, storage, tensor.device, hash(tensor.cpu().numpy().tobytes())
 
 
+def _is_users_class(value: Any) -> bool:
+    return isinstance(value, type) and not _is_installed(value.__module__)
+
+
 def _identity(value: Any) -> Hashable:
+    if isinstance(value, type):
+        return value
     if isinstance(value, types.FunctionType):
         return value.__code__
     return value.__qualname__ if isinstance(value, types.BuiltinFunctionType) else None
 
 
 def _contents(value: Any) -> list[Any]:
+    if isinstance(value, type):
+        return _own_members(value)
     if isinstance(value, Mapping):
         return [part for item in value.items() for part in item]
     if isinstance(value, (list, tuple, set, frozenset)):
@@ -101,25 +110,35 @@ def _contents(value: Any) -> list[Any]:
     kind: Any = type(value)
     # Anything that C implements has state that we cannot see.
     if kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
-        return [vars(value)]
+        return [kind, vars(value)]
     raise _CannotTellError
 
 
 def _captured(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not yet assigned
-            yield None
-    if function.__globals__.get("__name__", "").partition(".")[0] != "torch":
-        yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
+    variables = [cell.cell_contents for cell in filled_cells(function)]
+    if not _is_installed(function.__module__):
+        variables += [function.__globals__.get(name) for name in global_names(function.__code__)]
+    for variable in variables:
+        yield variable
+        if isinstance(variable, types.ModuleType) and not _is_installed(variable.__name__):
+            yield from (vars(variable).get(name) for name in function.__code__.co_names)
 
 
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return (*names, *(name for nested in inner for name in _global_names(nested)))
+def _own_members(kind: type) -> list[Any]:
+    """The methods and attributes of a class that the user wrote, and so may change."""
+    members = (
+        item for base in kind.__mro__ if not _is_installed(base.__module__) for item in vars(base).items()
+    )
+    wanted = (member for name, member in members if name == "__call__" or not name.startswith(("__", "_abc")))
+    return [getattr(member, "__func__", getattr(member, "fget", member)) for member in wanted]
+
+
+@functools.cache
+def _is_installed(module: str | None) -> bool:
+    """Libraries are taken not to change, or keys would take in much of them."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in (*sys.stdlib_module_names, "torch") or "-packages" in file
 
 
 def modules_behind(function: Any) -> list[nn.Module]:

@@ -18,6 +18,7 @@ from torchtailor.hardware.devices import Device, resolve_device
 from torchtailor.ops.custom import CUSTOM_RULES
 from torchtailor.profiling.step import checked_inputs, home_device
 from torchtailor.records.node import NodeCost
+from torchtailor.trace.captured import Captured
 from torchtailor.trace.nesting import tensors_inside
 
 _MOST_MEMOISED = 16_384
@@ -62,7 +63,7 @@ def op_cost(
         cost,
         forward_memory=replace(cost.forward_memory, parameter=state["parameters"], buffer=state["buffers"]),
     )
-    if call is not None and not any(op.facts.reads_values for op in trace.ops):
+    if call is not None and not trace.read_values:
         with _memo_lock:
             _memo[key] = cost
             if len(_memo) > _MOST_MEMOISED:
@@ -76,6 +77,7 @@ class _OneCall(Program):
     ) -> None:
         super().__init__({"op": "the call"}, note)
         self.function = function
+        self.variables = Captured(function)
         self.captured = nn.ModuleList(modules)
 
     def execute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -33,12 +33,12 @@ class Boundary:
     weight_gradients: set[Block] = field(default_factory=set)
 
 
-class Program(nn.Module):
+class Program(Part):
     """Subclasses implement `execute`, and pass each of their parts through `run_part`."""
 
     def __init__(self, descriptions: dict[str, str], note: Callable[[str, Boundary], None]) -> None:
         """`note` gets each part's boundary. A trace would undo our writing them to an attribute."""
-        super().__init__()
+        super().__init__("the call")
         self.parts = nn.Module()
         # Not `add_module`, which refuses names such as "to".
         self.parts._modules.update({name: Part(text) for name, text in descriptions.items()})
@@ -48,7 +48,7 @@ class Program(nn.Module):
     def execute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:  # type: ignore[override]
         """Returns a scalar whose backward starts at the outputs."""
         self._outputs = [
             self.execute(*as_activations((args, kwargs)))
