@@ -290,6 +290,35 @@ def test_calls_on_another_thread_are_owned_up_to():
     assert "another thread" in profile.assumptions[0]
 
 
+def test_a_loaders_workers_are_not_watched():
+    model, before = mlp(), process_state()[4]
+    loader = torch.utils.data.DataLoader(
+        range(2),
+        num_workers=1,
+        multiprocessing_context="fork",
+        collate_fn=lambda _: (X + 1, process_state()[4]),
+    )
+    with tt.Profiler(model) as profiler:
+        for x, dispatch_keys in loader:
+            assert dispatch_keys == before
+            model(x)
+            profiler.step()
+    assert profiler.profile.macs.forward == 288
+
+
+def test_reading_the_profile_in_the_middle_of_a_step_changes_nothing():
+    def profile(peek):
+        model = mlp()
+        with tt.Profiler(model) as profiler:
+            loss = model(X).sum()
+            assert not peek or profiler.profile.macs.total == 288
+            loss.backward()
+        found = profiler.profile
+        return found.macs, found.memory, found.assumptions, [(op.name, op.live) for op in found.ops]
+
+    assert profile(peek=True) == profile(peek=False)
+
+
 def test_a_failing_rule_leaves_the_op_uncounted_and_the_run_alone():
     @torch.library.custom_op("watched::double", mutates_args=())
     def double(x: torch.Tensor) -> torch.Tensor:
@@ -363,7 +392,7 @@ def test_utilisation_needs_a_known_peak_and_a_profile_survives_a_file(tmp_path):
 def test_many_steps_keep_no_tensor_and_take_no_more_memory(optimizer, allowance, monkeypatch):
     """Each of Adam's steps has new signatures, of some fifty objects, so their cache fills and empties."""
     monkeypatch.setattr(live, "_MOST_FACTS", 30)
-    model, outputs = nn.Sequential(nn.Linear(6, 1), sleeper()), weakref.WeakSet()
+    model, outputs = nn.Linear(6, 1), weakref.WeakSet()
     stepper = optimizer(model.parameters())
 
     def objects_after(steps):

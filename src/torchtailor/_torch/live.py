@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -192,6 +193,17 @@ class Watcher(Protocol):
 def current_watcher() -> Watcher | None:
     handler: Any = current_handler()
     return handler if hasattr(handler, "resized") else None
+
+
+def _stop_watching() -> None:
+    """A loader's worker that is forked inside a window must not go on recording, least of all on the GPU."""
+    if current_watcher() is not None:
+        set_tap_open(False)
+        dispatch.set_handler(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_watching)
 
 
 def _resize(storage: UntypedStorage, size: int) -> Any:

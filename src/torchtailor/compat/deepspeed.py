@@ -153,6 +153,7 @@ def get_model_profile(
         stack.enter_context(same_draws())
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
+        stack.callback(model.train, model.training)  # it may do more than set flags, such as unmerge weights
         stack.callback(profiler.end_profile)
         model.eval()
         for _ in range(warm_up):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from torchtailor.errors import InputError
+from torchtailor.errors import InputError, TraceError
 from torchtailor.hardware.devices import Device
 from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.real_run import fully_sharded
 from torchtailor.profiling.step import make_step
 from torchtailor.profiling.summary import Trace
 from torchtailor.records.profile import Shape
@@ -71,6 +72,10 @@ def _autocast(place: torch.device) -> torch.dtype | None:
 def trace_original(
     function: Any, held: nn.Module, args: Any, kwargs: Any, place: torch.device, device: Device
 ) -> Trace:
+    if fully_sharded(held):
+        raise TraceError(
+            "It has FSDP's hooks inside it. Compile each block before sharding it, as a wrapper."
+        )
     inner = _Calling(function, held)
     # The outer one gets the stand-in loss, which is no part of the user's step.
     step = make_step(_Calling(inner, inner), args, kwargs, autocast=_autocast(place), device=device)

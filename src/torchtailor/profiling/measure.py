@@ -13,6 +13,7 @@ from torchtailor.errors import InputError, TailorError
 from torchtailor.hardware.devices import Device
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.ranks import Ranks
+from torchtailor.profiling.real_run import fully_sharded
 from torchtailor.profiling.real_step import RealStep
 from torchtailor.profiling.room import require_room
 from torchtailor.profiling.schedule import whole_from
@@ -68,6 +69,8 @@ def measure(
 
 
 def _check_room(step: Step, place: torch.device) -> None:
+    if fully_sharded(step.model):
+        return
     try:
         estimated = summarise(trace_step(step))
     except TailorError:

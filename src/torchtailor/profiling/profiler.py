@@ -229,11 +229,12 @@ def _find_modules(model: nn.Module, wanted: Iterable[Ignorable] | Ignorable | No
     if wanted is None:
         return []
     is_one = isinstance(wanted, (nn.Module, type, str)) or not isinstance(wanted, Iterable)
+    items: Any = [wanted] if is_one else wanted
     modules = dict(model.named_modules(remove_duplicate=False))
     found: list[nn.Module] = []
-    for item in [wanted] if is_one else wanted:  # type: ignore[union-attr]
+    for item in items:
         if isinstance(item, type):
-            found += [module for module in modules.values() if isinstance(module, item)]
+            found += [module for module in modules.values() if issubclass(type(module), item)]
         elif isinstance(item, str) and item in modules:
             found.append(modules[item])
         elif isinstance(item, nn.Module) and any(item is module for module in modules.values()):

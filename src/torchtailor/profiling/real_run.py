@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from torchtailor._torch.live import keeping_versions
 from torchtailor._torch.storage import dense_parts, is_wrapper, storage_key, version
 from torchtailor.errors import InputError
-from torchtailor.profiling.isolation import random_state_kept
+from torchtailor.trace.generators import Generators
 from torchtailor.trace.irregular import is_regular
 from torchtailor.trace.layout import Layout
 from torchtailor.trace.ledger import Kind
@@ -64,7 +64,9 @@ class Snapshot(StandIns):
 
     def _stand_in(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
         if nn.parameter.is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[call-overload,no-any-return]
+            lazy: Any = type(tensor)
+            blank: Tensor = lazy(tensor.requires_grad, tensor.device, tensor.dtype)
+            return blank
         kept = tensor if tensor.is_leaf else tensor.detach().requires_grad_()
         self._seen[id(tensor)] = tensor, kept
         self.tensors.append(kept)
@@ -109,17 +111,25 @@ def restored(*models: nn.Module) -> Iterator[None]:
         try:
             yield
         finally:
-            for module in (module for model in models for module in model.modules()):
-                if hasattr(module, "unshard") and hasattr(module, "reshard"):
-                    module.reshard()  # type: ignore[operator] # FSDP2 leaves its root gathered after forward
+            for module in (module for model in models for module in fully_sharded(model)):
+                module.reshard()  # FSDP2 leaves its root gathered after a forward pass
+
+
+def fully_sharded(model: nn.Module) -> list[Any]:
+    """The modules that FSDP2 manages. It keeps their tensors to itself, where no ghost can stand in."""
+    return [module for module in model.modules() if hasattr(module, "unshard") and hasattr(module, "reshard")]
 
 
 @contextlib.contextmanager
 def same_draws() -> Iterator[None]:
     """Rewind torch's, NumPy's and Python's generators afterwards."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with random_state_kept(), torch.random.fork_rng(devices=gpus):
-        yield
+    generators = Generators()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        generators.restore()
 
 
 def allocator_peak(step: Callable[[], object], resident: Iterable[Tensor]) -> int:

@@ -84,7 +84,7 @@ class RealStep:
             self.run(lambda phase: timeline.charge((index, phase)))  # noqa: B023 (it is called at once)
             timeline.charge(None)
             self.rewind()
-        seconds = timeline.drain().by_account
+        seconds = timeline.read().by_account
         return [
             Phases(seconds[index, "forward"], seconds[index, "backward"], seconds[index, "optimizer"])
             for index in range(repeat)

@@ -1,5 +1,6 @@
 """Adds real steps up, in memory that does not grow with their number."""
 
+import copy
 import dataclasses
 import math
 from collections import Counter, defaultdict
@@ -53,7 +54,9 @@ class Totals:
                 self.uncounted[op.facts.name] = None
         self._add_seconds(stretch.times.by_account)
         if self.highest is not None:
-            self.highest.ledger.residents += stretch.newcomers
+            ledger = copy.copy(self.highest.ledger)
+            ledger.residents = ledger.residents + stretch.newcomers
+            self.highest = self.highest._replace(ledger=ledger)
             self.peak += bytes_in(stretch.newcomers)
         self.op_count += len(stretch.ops)
         self.saved = max(self.saved, stretch.saved, key=bytes_in)
@@ -62,8 +65,8 @@ class Totals:
         self.is_partial = self.op_count > len(self.highest.ops)
 
     def count_as_one_step(self) -> None:
-        self.steps, self.fastest = 1, sum(self.seconds.values())
-        self.slowest = self.fastest
+        self.steps = 1
+        self.fastest = self.slowest = sum(self.seconds.values())
 
     def add(self, other: "Totals") -> None:
         for name in ("macs", "flops", "calls", "uncounted"):
@@ -120,7 +123,7 @@ class Totals:
         )
 
     def _module_costs(self, highest: dict[str, ModuleCost]) -> dict[str, ModuleCost]:
-        macs, flops, seconds = map(_by_owner, (self.macs, self.flops, self.seconds))
+        macs, flops, seconds = _by_owner(self.macs), _by_owner(self.flops), _by_owner(self.seconds)
         return {
             name: dataclasses.replace(
                 cost,

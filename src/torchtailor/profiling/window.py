@@ -83,13 +83,16 @@ class Window(LiveRecorder):
         self._description = self._describe()
 
     def take(self, stretch: Stretch) -> None:
-        step, attribution = self._step, self.attribution
+        self._add(stretch, self._step)
+        self.attribution.calls.clear()
+        self.backward_passes = 0
+
+    def _add(self, stretch: Stretch, step: Totals) -> None:
+        attribution = self.attribution
         step.add_stretch(stretch)
         step.calls += attribution.calls
         step.backward_passes += self.backward_passes
         step.samples = self._samples.get(id(self.model)) or next(iter(self._samples.values()), 0)
-        attribution.calls.clear()
-        self.backward_passes = 0
         self.findings.optimizer = self.optimizer_name or self.findings.optimizer
         if attribution.missed_calls:
             self._assume("The model was also called on another thread. Those calls are left out.")
@@ -116,8 +119,9 @@ class Window(LiveRecorder):
         """Of the steps that have ended. If none has and the window `is_open`, of the one so far."""
         findings, totals = self.findings, self.findings.totals
         if is_open and not totals.steps:
-            self.hand_over()
-            totals = self._step
+            totals = Totals()
+            totals.add(self._step)
+            self._add(self.stretch(), totals)
         step = StepSummary(
             model=type(self.model).__name__,
             inputs=findings.inputs or (),
@@ -139,6 +143,8 @@ class Window(LiveRecorder):
         parameters = [p for p in self.model.parameters() if not nn.parameter.is_lazy(p)]
         if len({p.device for p in parameters}) > 1:
             self._assume(f"The model is on several devices. Memory and time are those of {self.place}.")
+        if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in self.model.modules()):
+            self._assume("DataParallel's replicas run on other threads, and are left out. Use DDP.")
         return Trace(
             step=StepSummary("", (), False, None, 1, None, ""),
             device=self.device,

@@ -86,8 +86,8 @@ def top_by_depth(profile: ProfileRecord, depth: int | None, count: int) -> Rende
             amounts = {kind: sum(map(measure.read, costs)) for kind, costs in levels[level].items()}
             for kind in sorted(filter(amounts.get, amounts), key=lambda kind: -amounts[kind])[:count]:
                 share = format_share(amounts[kind], measure.read(profile.modules[""]))
-                name = plain(f"{len(levels[level][kind])} x {kind}".removeprefix("1 x "))
-                table.add_row(heading, title, name, measure.write(amounts[kind]), share)
+                label = plain(f"{len(levels[level][kind])} x {kind}".removeprefix("1 x "))
+                table.add_row(heading, title, label, measure.write(amounts[kind]), share)
                 heading = title = ""
     return table if table.row_count else None
 

@@ -100,11 +100,19 @@ class LiveRecorder(Recorder):
         live.set_tap_open(True)
         self._timeline.charge(self._resting_account())
 
+    def stretch(self) -> Stretch:
+        """All that was recorded since the last `hand_over`."""
+        times = self._timeline.read()
+        return Stretch(self.ops.copy(), *self.ledger.read(), times, self._saved.most())
+
     def hand_over(self) -> None:
-        """Pass all that was recorded to `take`, and forget it."""
-        times = self._timeline.drain()
-        ops, self.ops = self.ops, []
-        self.take(Stretch(ops, *self.ledger.drain(), times, self._saved.drain()))
+        """Pass the stretch to `take`, and forget it."""
+        stretch = self.stretch()
+        self.ops.clear()
+        self._timeline.clear()
+        self.ledger.clear(stretch.ledger)
+        self._saved.clear()
+        self.take(stretch)
         self.attribution.forget_nodes_before(self._step_starts[0])
         if len(self._facts) > _MOST_FACTS:  # an optimizer's scalars make new signatures at every step
             self._facts = {key: facts for key, facts in self._facts.items() if facts.counts.macs}

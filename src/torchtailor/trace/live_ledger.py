@@ -23,7 +23,7 @@ class LiveLedger(Ledger):
         self._carried = 0
 
     def use(self, storage: UntypedStorage, kind: Kind = "inputs") -> Block:
-        """A stranger counts from now on, since a loader's worker may just have made it. See `drain`."""
+        """A stranger counts from now on, since a loader's worker may just have made it. See `read`."""
         block = self.find(storage)
         if block is not None:
             return block
@@ -68,18 +68,20 @@ class LiveLedger(Ledger):
             block = self.use(part.untyped_storage())
             block.kind = "inputs" if block.kind in ("activations", "temporary") else block.kind
 
-    def drain(self) -> tuple[Ledger, list[Block]]:
-        """Hand over the events so far, and the residents that the last `drain` did not know of."""
-        self.withdraw_reuse()
+    def read(self) -> tuple[Ledger, list[Block]]:
+        """A copy of the events so far, and the residents that were not known at the last `clear`."""
         past = Ledger()
-        past.events, self.events = self.events, []
-        past.residents, met, self._met = self.residents, self._met, []
-        for index in met:
+        past.events, past.residents = self.events.copy(), self.residents.copy()
+        for index in self._met:
             block = past.events[index][0]
             if block.is_alive:  # no passing batch, then
                 past.events[index] = block, 0
                 past.residents.append(block)
-        newcomers = past.residents[self._carried :]
-        self.residents = past.blocks_after(len(past.events))
+        return past, past.residents[self._carried :]
+
+    def clear(self, past: Ledger) -> None:
+        """Forget the events that were read. What they left alive is resident from here on."""
+        self.withdraw_reuse()
+        del self.events[: len(past.events)]  # another thread may have released something since
+        self.residents, self._met = past.blocks_after(len(past.events)), []
         self._carried, self.sees_all = len(self.residents), True
-        return past, newcomers

@@ -85,12 +85,11 @@ class SavedTensors:
         now = {block: scope for block, (_, scope) in self._savers.items() if scope.owners}
         return max(self._most, now, key=bytes_in)
 
-    def drain(self) -> dict[Block, Scope]:
-        most, self._most = self.most(), {}
+    def clear(self) -> None:
+        self._most = {}
         self._savers = {block: saver for block, saver in self._savers.items() if block.is_alive}
         self._visited.clear()
         self._hooks = [hook for hook in self._hooks if is_attached(hook)]
-        return most
 
     def _conclude(self) -> None:
         self._most, self._savers = self.most(), {}

@@ -18,8 +18,11 @@ class Clock:
         return perf_counter()
 
     def intervals(self, stamps: list[Any]) -> list[float]:
-        """The seconds from each stamp to the next. It uses the stamps up."""
+        """The seconds from each stamp to the next."""
         return [later - earlier for earlier, later in itertools.pairwise(stamps)]
+
+    def recycle(self, stamps: list[Any]) -> None:
+        pass
 
 
 class _GpuClock(Clock):
@@ -38,8 +41,10 @@ class _GpuClock(Clock):
 
     def intervals(self, stamps: list[Any]) -> list[float]:
         torch.cuda.synchronize(self._place)
-        self._spare += stamps
         return [earlier.elapsed_time(later) / 1000 for earlier, later in itertools.pairwise(stamps)]
+
+    def recycle(self, stamps: list[Any]) -> None:
+        self._spare += stamps
 
 
 class _WaitingClock(Clock):
@@ -97,8 +102,7 @@ class Timeline:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def drain(self) -> Times:
-        """The time so far. None passes until the next `charge`."""
+    def read(self) -> Times:
         self.charge(self.account)
         times = Times(defaultdict(float), {})
         spans = zip(itertools.pairwise(self._entries), self.clock.intervals(self._stamps), strict=True)
@@ -108,5 +112,9 @@ class Timeline:
             times.by_account[account] += seconds
             if op is not None:
                 times.by_op[op] = seconds
-        self._stamps, self._entries, self._paused_for = [], [], 0.0
         return times
+
+    def clear(self) -> None:
+        """No time passes until the next `charge`."""
+        self.clock.recycle(self._stamps)
+        self._stamps, self._entries, self._paused_for = [], [], 0.0
