@@ -29,6 +29,12 @@ def without_sharding(copy: Model) -> Model:
     return copy
 
 
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether it has forward hooks other than FSDP's."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return not all(map(_is_distributed, hooks))
+
+
 def _is_distributed(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("torch.distributed")
 

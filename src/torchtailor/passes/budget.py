@@ -23,7 +23,7 @@ from torchtailor.units import format_bytes, parse_budget
 # that are handed out unsplit; and kernels whose scratch depends on the processor and its threads.
 _SCALARS = 256
 _OF_TRANSIENTS = 0.0025
-_OF_A_GPU_PEAK = 0.01
+_OF_A_GPU_PEAK = 0.025
 _OF_SCRATCH = {"convolution": 0.25, "recurrent": 0.25, "attention": 0.1}
 
 _HOLDERS_SHOWN = 4

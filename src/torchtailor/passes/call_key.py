@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchtailor._torch.sharded import has_users_hooks
 from torchtailor.graph.state import borrowed
 from torchtailor.graph.structure import Constant, Flat, Reference, TupleOf, flatten
 from torchtailor.profiling.step import Step, describe_input
@@ -23,7 +24,7 @@ class CallKey(NamedTuple):
     sizes: tuple[tuple[int, ...], ...]
     """The shape of each tensor, and each whole number that an object such as a cache holds."""
     state: Hashable
-    """The weights' dtypes and the modules' switches."""
+    """The weights' dtypes, and the modules' switches and hooks."""
 
     def growth_from(self, other: "CallKey") -> float:
         """How many times larger the input that grew most is: 1 if none did, infinite for another family."""
@@ -108,7 +109,8 @@ def step_key(step: Step) -> CallKey:
 
 
 def state_of(model: nn.Module) -> Hashable:
-    return tuple(weight.dtype for weight in model.parameters()), tuple(_switches(model))
+    hooked = bytes(map(has_users_hooks, model.modules()))
+    return tuple(weight.dtype for weight in model.parameters()), tuple(_switches(model)), hooked
 
 
 def describe_call(step: Step) -> str:

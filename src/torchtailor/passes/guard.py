@@ -1,6 +1,5 @@
 """Keeps a fitted model within its budget when it is called otherwise than it was planned for."""
 
-import contextlib
 import dataclasses
 import threading
 import weakref
@@ -53,6 +52,14 @@ Replan = Callable[[Step, int | None], Setup]
 
 def resident_bytes(profile: ProfileRecord) -> int:
     return profile.memory.parameters + profile.memory.buffers + profile.memory.optimizer
+
+
+def device_named(name: str) -> Device:
+    """A saved plan has only the name of a device of the user's own. This machine then stands in for it."""
+    try:
+        return resolve_device(name, torch.device("cpu"))
+    except InputError:
+        return resolve_device(None, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,7 @@ class _Guard:
     replan: Replan
     footprint: _Footprint
 
+    @torch.compiler.disable
     def __call__(self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.board.is_busy:
             return forward(*args, **kwargs)
@@ -158,11 +166,8 @@ class _Guard:
         return (context and context.optimizer) or (name if name and hasattr(torch.optim, name) else None)
 
     def _step(self, model: nn.Module, args: Any, kwargs: Any, modes: Modes) -> Step:
-        context, device = self._memory.context, None
-        with contextlib.suppress(InputError):  # a device of the user's own, known here only by its name
-            device = (context and context.device) or resolve_device(
-                self.footprint.device, torch.device("cpu")
-            )
+        context = self._memory.context
+        device = context.device if context and context.device else device_named(self.footprint.device)
         training = {"optimizer": self._optimizer(), "accumulate": self.footprint.accumulate}
         step = make_step(
             model,

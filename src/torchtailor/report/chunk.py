@@ -1,30 +1,27 @@
 """A chunk plan, in the user's module names."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
 
 from rich.console import RenderableType
 
-from torchtailor.records.chunk import ChunkRecord, Region, Rewrite
-from torchtailor.report.plan import before_and_after, plan_heading
-from torchtailor.report.terminal import bullets, columns, plain, printable, stack
+from torchtailor.records.chunk import ChunkRecord, Recipe, Region, Rewrite
+from torchtailor.report.checkpoint import budget_summary, conditions_view, fold_names
+from torchtailor.report.plan import plan_heading
+from torchtailor.report.terminal import columns, plain, printable, stack
 from torchtailor.units import format_bytes, format_shape
 
-_NAMES_SHOWN = 3
+Shown = TypeVar("Shown", bound=Hashable)
 
 
 def chunk_view(plan: ChunkRecord) -> RenderableType:
-    budget = f"Budget  {format_bytes(plan.terms.budget)}{' (the minimum)' if plan.terms.lowest else ''}"
-    notes = [*plan.terms.conditions, *plan.after.assumptions]
-    if plan.loss_only:
-        notes.append("Training calls return only the loss.")
     return stack(
         [
             plan_heading(plan, "chunk plan"),
-            plain(budget),
-            before_and_after(plan),
+            budget_summary(plan, plan.terms),
             regions_view(plan.rewrites, plan.before.step.model) or plain(_why_none(plan)),
-            bullets("Conditions", notes),
+            plain("Training calls return only the loss.") if plan.loss_only else None,
+            conditions_view(plan, plan.terms),
         ]
     )
 
@@ -36,16 +33,25 @@ def _why_none(plan: ChunkRecord) -> str:
 def regions_view(rewrites: Sequence[Rewrite], model: str) -> RenderableType | None:
     """A table with a row for each rewritten module, and below it one for each of its loops."""
     table = columns("region", "largest tensor", "dim", "pieces", "saves", left=2)
-    for rewrite in rewrites:
-        if rewrite.recipe.graph is None:
-            continue
-        table.add_row(plain(_names(rewrite.modules, model), "bold"))
-        regions = sorted(rewrite.recipe.regions, key=lambda region: region.place.first)
-        for row in (row for region in regions for row in _rows(region, 1)):
+    for rows, modules in _alike(rewrites, _recipe_rows).items():
+        table.add_row(plain(_names(modules, model), "bold"))
+        for row in rows:
             table.add_row(*map(plain, row))
-        if not regions:
-            table.add_row("  frees values early")
     return table if table.row_count else None
+
+
+def _alike(rewrites: Sequence[Rewrite], show: Callable[[Recipe], Shown]) -> dict[Shown, list[str]]:
+    """The modules whose recipes read the same."""
+    groups: dict[Shown, dict[str, None]] = {}
+    for rewrite in rewrites:
+        if rewrite.recipe.graph is not None:
+            groups.setdefault(show(rewrite.recipe), {}).update(dict.fromkeys(rewrite.modules))
+    return {shown: list(modules) for shown, modules in groups.items()}
+
+
+def _recipe_rows(recipe: Recipe) -> tuple[tuple[str, ...], ...]:
+    regions = sorted(recipe.regions, key=lambda region: region.place.first)
+    return tuple(row for region in regions for row in _rows(region, 1)) or (("  frees values early",),)
 
 
 def _rows(region: Region, depth: int) -> Iterator[tuple[str, ...]]:
@@ -59,19 +65,14 @@ def _rows(region: Region, depth: int) -> Iterator[tuple[str, ...]]:
 
 
 def _names(modules: Sequence[str], model: str) -> str:
-    """Like `layers.*.attention (12)`."""
-    patterns = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in modules)
-    names = [name or model for name in (patterns if len(modules) > len(patterns) + 1 else modules)]
-    shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
-    return shown if len(modules) == len(names) <= _NAMES_SHOWN else f"{shown} ({len(modules)})"
+    return ", ".join(name or model for name in fold_names(modules))
 
 
 def chunk_code(plan: ChunkRecord) -> str:
+    listings = _alike(plan.rewrites, lambda recipe: recipe.listing)
     blocks = (
-        "\n".join(
-            map(printable, (f"# {_names(rewrite.modules, plan.before.step.model)}", *rewrite.recipe.listing))
-        )
-        for rewrite in plan.rewrites
-        if rewrite.recipe.listing
+        (f"# {_names(modules, plan.before.step.model)}", *lines)
+        for lines, modules in listings.items()
+        if lines
     )
-    return "\n\n".join(blocks)
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks)

@@ -11,7 +11,6 @@ from torchtailor.hardware.devices import DeviceLike
 from torchtailor.passes.budget import limit_of, terms_of
 from torchtailor.passes.chunk.plan import ChunkPlan, search
 from torchtailor.passes.fingerprint import fingerprint
-from torchtailor.passes.guard import Context
 from torchtailor.profiling.step import Loss, OptimizerFactory, make_step
 from torchtailor.profiling.summary import summarise
 
@@ -58,6 +57,4 @@ def chunk(
         loss_only=loss_only,
         rewrites=after.rewrites,
     )
-    # What a file cannot hold, this object still can. The wrappers keep their graphs alive for `apply`.
-    vars(plan).update(_given=Context(profile, loss, optimizer, step.device), _wrappers=after.wrappers)
-    return plan
+    return plan._made_for(step, after.wrappers)

@@ -17,6 +17,7 @@ from torchtailor.records.chunk import Rewrite
 
 _CORRECTIONS = 3
 _REFUSALS_SHOWN = 2
+_SLACK_AT_THE_MINIMUM = 0.02
 
 
 class Found(NamedTuple):
@@ -79,8 +80,9 @@ class Inference:
         floor = self._planner.lowest(self._root)
         if not floor.recipes:
             return self.before
-        relaxed = self._planner.within(self._root, floor.level)
-        found = self._check(relaxed if relaxed.level <= floor.level else floor)
+        target = floor.level + int((floor.level - self._owners.survey.levels[0]) * _SLACK_AT_THE_MINIMUM)
+        relaxed = self._planner.within(self._root, target)
+        found = self._check(relaxed if relaxed.level <= target else floor)
         return found if found.needed < self.before.needed else self.before
 
     def _check(self, outcome: Outcome) -> Found:

@@ -148,7 +148,9 @@ class Planner:
 
     def _at_ends(self, seen: Seen) -> int:
         """No rewrite of the module itself gets below what is held when it starts and when it returns."""
-        return max(self._levels[seen.events.start], self._levels[seen.events.stop])
+        entry, leaving = self._levels[seen.events.start], self._levels[seen.events.stop]
+        is_mostly_unseen = leaving - entry > 2 * seen.result_bytes  # it returns a small view
+        return max(entry, entry + seen.result_bytes if is_mostly_unseen else leaving)
 
     def _own(self, seen: Seen) -> int:
         """The highest level outside the submodules."""

@@ -5,45 +5,59 @@ from typing import Any
 
 from torch.fx import Node
 
-from torchtailor.ops.dimensions import Axis
+from torchtailor.ops.dimensions import Axis, Cut
+from torchtailor.ops.dimensions.axis import Combiner
 from torchtailor.passes.chunk.loop import Item, Loop
 
 _INDENT = "    "
+_COUNTERS = "ijk"
+Names = dict[Node, str]
 
 
 def listing(items: Sequence[Item]) -> tuple[str, ...]:
-    return tuple(line for item in items if isinstance(item, Loop) for line in _loop(item, ""))
+    return tuple(line for item in items if isinstance(item, Loop) for line in _loop(item, 0, {}))
 
 
-def _loop(loop: Loop, suffix: str) -> Iterator[str]:
-    """A piece is named after its whole, with one `_` for each loop around it."""
-    cutting, inner = loop.cutting, f"{suffix}_"
+def _loop(loop: Loop, depth: int, outer: Names) -> Iterator[str]:
+    """A piece is named after its whole, with the counters of the loops around it."""
+    cutting, counter = loop.cutting, _COUNTERS[depth]
+    piece = cutting.piece(of_one=loop.body is not None)
+    wholes = {node: outer.get(node, node.name) for node in (*cutting.reads, *cutting.outputs)}
     for out, index in loop.reuse.items():
-        yield f"{cutting.outputs[out]}{suffix} = {cutting.reads[index]}{suffix}  # its memory is free to take"
-    yield f"for piece{suffix} in pieces({cutting.size}, length={loop.step}):"
-    body = [f"{node}{inner} = {node}{suffix}{_index(axis, suffix)}" for node, axis in cutting.inputs if axis]
-    whole = {node.name for node, axis in cutting.inputs if not axis}
-    for item in loop.body or cutting.inside:
-        body += _loop(item, inner) if isinstance(item, Loop) else [_statement(item, inner, whole)]
-    for node, merge in zip(cutting.outputs, cutting.merges, strict=True):
-        total, part = f"{node}{suffix}", f"{node}{inner}"
-        is_joined = isinstance(merge, Axis)
-        body.append(
-            f"{total}{_index(merge, suffix)} = {part}" if is_joined else f"{total} = {merge}({total}, {part})"
-        )  # type: ignore[arg-type]
+        yield f"{wholes[cutting.outputs[out]]} = {wholes[cutting.reads[index]]}  # which is not needed again"
+    yield f"for {counter} in slices({cutting.size}, length={loop.step}):"
+    names = {node: f"{node.name}_{_COUNTERS[: depth + 1]}" for node in piece.nodes}
+    for placeholder, (node, axis) in zip(piece.placeholders[2:], cutting.inputs, strict=True):
+        names[placeholder] = wholes[node] + (_index(axis, counter) if axis else "")
+    body: list[str] = []
+    for item in loop.body or piece.nodes:
+        body += _loop(item, depth + 1, names) if isinstance(item, Loop) else [_statement(item, names)]
+    parts: Any = piece.output.args[0]
+    for node, merge, part in zip(cutting.outputs, cutting.merges, parts, strict=True):
+        body.append(_merging(wholes[node], names[part], merge, counter))
     yield from (_INDENT + line for line in body)
 
 
-def _index(axis: Axis, suffix: str) -> str:
-    return f"[{':, ' * axis.dim}piece{suffix}]"
+def _merging(total: str, part: str, merge: Axis | Combiner, counter: str) -> str:
+    if isinstance(merge, Axis):
+        return f"{total}{_index(merge, counter)} = {part}"
+    return f"{total} += {part}" if merge == "sum" else f"{total} = {merge}({total}, {part})"
 
 
-def _statement(node: Node, suffix: str, whole: set[str]) -> str:
+def _index(axis: Axis, counter: str) -> str:
+    return f"[{':, ' * axis.dim}{counter}]"
+
+
+def _statement(node: Node, names: Names) -> str:
     def spell(value: Any) -> str:
-        if isinstance(value, Node):
-            return value.name + ("" if value.name in whole or value.name in ("start", "stop") else suffix)
-        return f"[{', '.join(map(spell, value))}]" if isinstance(value, (list, tuple)) else repr(value)
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(spell, value))}]"
+        return names[value] if isinstance(value, Node) else repr(value)
 
-    target: Any = getattr(getattr(getattr(node.target, "__self__", None), "factor", None), "op", node.target)
-    arguments = [*map(spell, node.args), *(f"{name}={spell(value)}" for name, value in node.kwargs.items())]
-    return f"{node.name}{suffix} = {target.__name__.partition('.')[0]}({', '.join(arguments)})"
+    cut = getattr(node.target, "__self__", None)
+    target, args = (cut.factor.op, node.args[2:]) if isinstance(cut, Cut) else (node.target, node.args)
+    arguments = [*map(spell, args), *(f"{name}={spell(value)}" for name, value in node.kwargs.items())]
+    note = "  # its share of this" if isinstance(cut, Cut) else ""
+    return (
+        f"{names[node]} = {getattr(target, '__name__', '').partition('.')[0]}({', '.join(arguments)}){note}"
+    )

@@ -103,6 +103,8 @@ class Loop:
     """With inner loops: the steps of `cutting.piece(of_one=True)`."""
     reuse: dict[int, int] = field(default_factory=dict)
     """For an output, the input whose memory it takes over."""
+    is_trial: bool = False
+    """It is only being measured, for which its shorter last piece does not matter."""
     extra: int = 0
     """The most bytes that it holds beyond its inputs and its outputs."""
 

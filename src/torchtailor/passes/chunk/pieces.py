@@ -41,6 +41,9 @@ class Pieces:
         """Each piece's bounds, and how many pieces it stands for: an estimate runs only those that differ."""
         size, step = self.loop.cutting.size, self.loop.step
         full, rest = divmod(size, step)
+        if self.loop.is_trial and rest:
+            yield from ((0, step, 1), ((full - 1) * step, full * step, full))
+            return
         weights = dict.fromkeys(range(full), 1) if full < 3 or not are_ghosts(wholes) else self._sample(full)
         yield from ((index * step, (index + 1) * step, times) for index, times in weights.items())
         if rest:

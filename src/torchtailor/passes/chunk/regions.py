@@ -72,6 +72,8 @@ def windows(timeline: Timeline, index: int, target: int) -> list[tuple[int, int]
         return []
     firsts = _descents(range(index, run.start - 1, -1), carried, target)
     stops = _descents(range(index + 1, run.stop + 1), carried, target)
+    if run.stop == len(timeline.items) and timeline.least_at_end < carried[-1] * _A_REAL_DROP:
+        stops.append(run.stop)
     return [(first, stop - 1) for first in firsts for stop in stops]
 
 

@@ -40,7 +40,7 @@ class Savings:
                 continue
             index = items.index(node)
             found = candidates(self._scene, items, [self._span(items, index, threshold)], index)
-            options = [self._judge(each, large, piece_bytes) for each in found if self._is_safe(each.cutting)]
+            options = [self._judge(each, large, piece_bytes) for each in found if self.is_safe(each.cutting)]
             best = min(options, key=lambda each: (-each.saving, each.excess, each.seconds), default=None)
             if best and best.saving:
                 place, cutting = best.candidate.place, best.candidate.cutting
@@ -65,7 +65,7 @@ class Savings:
             linked += [other for other in dict.fromkeys(near) if other in position and other not in linked]
         return min(position[node] for node in linked), max(position[node] for node in linked)
 
-    def _is_safe(self, cutting: Cutting) -> bool:
+    def is_safe(self, cutting: Cutting) -> bool:
         """Backward needs the inputs as they were."""
         effects, order = self._scene.propagator.effects, self._scene.nodes.index
         first = order(next(iter(cutting.inside)))

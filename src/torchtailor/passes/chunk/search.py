@@ -81,7 +81,7 @@ class Search:
         """Where the target is out of reach, it rises to what can be had."""
         regions: list[Region] = []
         timeline = Timeline(self._scene, self._scene.nodes, self._scratch)
-        target = max(target, timeline.carried[-1])
+        target = max(target, timeline.least_at_end)
         while (peak := max(timeline.levels, default=0)) > target:
             best = self._best(timeline, timeline.levels.index(peak), target, thrifty)
             if best is None:
@@ -182,7 +182,7 @@ class Search:
         return self._measure(option, loop, inner.regions) if inner.regions else None
 
     def _measure(self, option: _Option, loop: Loop, inner: tuple[Region, ...] = ()) -> _Sized | None:
-        cost = self._meter.cost(self._scene, loop)
+        cost = self._meter.cost(self._scene, dataclasses.replace(loop, is_trial=True))
         if cost is None:
             return None
         added = cost.seconds - sum(self._seconds[node] for node in loop.cutting.inside)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -89,6 +90,8 @@ class Seen:
     around_hooks: bool = False
     result: Outline | None = None
     """The output and the arguments' objects as they are afterwards, with the tensors that are new."""
+    result_bytes: int = 0
+    """Of the new tensors' elements. A view may keep much more alive."""
     children: list["Seen"] = field(default_factory=list)
 
     def walk(self) -> Iterator["Seen"]:
@@ -193,6 +196,8 @@ class _Watcher:
         (seen, flat), (events, ops) = self._stack[depth], _position()
         seen.events, seen.ops = range(seen.events.start, events), range(seen.ops.start, ops)
         seen.result = Outline.of(flatten(output, flat.tensors, flat.objects), skip=len(flat.tensors))
+        specs = seen.result.specs if seen.result else ()
+        seen.result_bytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 
 def _position() -> tuple[int, int]:

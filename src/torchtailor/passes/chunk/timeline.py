@@ -24,6 +24,11 @@ class Timeline:
         )
         """The bytes held during each item, and before each and after the last."""
 
+    @property
+    def least_at_end(self) -> int:
+        """A result that is a small view of a large tensor need not keep all of it."""
+        return min(self.carried[-1], sum(map(dense_bytes, self.scene.output.all_input_nodes)))
+
     def levels_with(self, first: int, last: int, items: Sequence[Item]) -> list[int]:
         """The levels during `items`, if they stood for those from `first` to `last`."""
         return self._walk(items, first, last + 1, self.carried[first], {}, {}, {})[0]

@@ -26,6 +26,7 @@ _SMALLEST_PIECE = 0.005
 _MOST_RUNGS = 6
 _ONE_RUNG_SPANS = 1.4
 _GROWTH_TRIES = 4
+_SLACK_AT_THE_MINIMUM = 0.04
 
 
 class _Need(NamedTuple):
@@ -83,8 +84,11 @@ class Chunker:
                     return self._enlarged(self._fewer(found, best, limit), limit)
                 if found.needed < best.needed - self.smallest_piece:
                     best = found
-        if limit is None:
-            return self._enlarged(best, best.needed)
+        # The smallest pieces cost much time for the little that they save.
+        slack = int((best.needed - self._owners.survey.levels[0]) * _SLACK_AT_THE_MINIMUM)
+        best = self._enlarged(best, best.needed + slack)
+        if limit is None or best.needed <= limit:
+            return best
         options = [
             "tt.fit, which also checkpoints",
             "a smaller batch with accumulate",
