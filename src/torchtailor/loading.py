@@ -9,6 +9,7 @@ from torchtailor.records.files import StrPath, read_json
 # Each class has a `FORMAT`. It is imported on demand: a plan needs torch, and a profile does not.
 _CLASSES = {
     "checkpoint-plan": "torchtailor.passes.checkpoint.plan:CheckpointPlan",
+    "fit-plan": "torchtailor.passes.fit.plan:FitPlan",
     "profile": "torchtailor.report.profile:Profile",
     "shard-plan": "torchtailor.passes.shard.plan:ShardPlan",
     "split-plan": "torchtailor.passes.split.plan:SplitPlan",

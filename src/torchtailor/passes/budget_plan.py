@@ -1,5 +1,6 @@
 """The base of the plans that keep a budget on one device."""
 
+import contextlib
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
@@ -7,10 +8,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from torchtailor.errors import PlanError
+from torchtailor.errors import InputError, PlanError
+from torchtailor.hardware.devices import Device, resolve_device
 from torchtailor.passes.fingerprint import require_match
 from torchtailor.passes.guard import Context, Replan, Setup, guarded
 from torchtailor.passes.plan import Plan
+from torchtailor.passes.switchboard import Wrappers
 from torchtailor.passes.twin import Model
 from torchtailor.passes.verify import Trial, verify
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step
@@ -24,7 +27,7 @@ class BudgetPlan(Plan):
     terms: Terms
 
     @abstractmethod
-    def _setup(self) -> Setup:
+    def _setup(self, device: Device) -> Setup:
         """For the call that was planned."""
 
     @abstractmethod
@@ -35,13 +38,15 @@ class BudgetPlan(Plan):
         """What may differ from the original, as fields of `Trial`."""
         return {}
 
-    def _made_for(self, step: Step) -> Self:
-        """Remember what no file can hold, for as long as this object lives."""
-        vars(self)["_context"] = Context(self.before, step.loss, step.optimizer, step.device)
+    def _made_for(self, step: Step, wrappers: Wrappers | None = None) -> Self:
+        """Remember what no file can hold. The wrappers keep their graphs alive for `apply`."""
+        vars(self).update(
+            _context=Context(self.before, step.loss, step.optimizer, step.device), _wrappers=wrappers
+        )
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_context"}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _context_with(self, loss: Loss | None, optimizer: str | OptimizerFactory | None) -> Context:
         known: Context = vars(self).get("_context") or Context(self.before)
@@ -59,7 +64,16 @@ class BudgetPlan(Plan):
             PlanError: if the plan was made for another model.
         """
         require_match(self.model, model)
-        return guarded(model, self.terms, self._setup(), self._replan(), self._context_with(loss, optimizer))
+        context = self._context_with(loss, optimizer)
+        first = self._setup(context.device or self._named_device())
+        if strangers := [name for name in first.wrappers if name not in self.model.modules]:
+            raise PlanError(f"The plan is damaged: the model has no module {strangers[0]!r}. Make it again.")
+        return guarded(model, self.terms, first, self._replan(), context)
+
+    def _named_device(self) -> Device:
+        with contextlib.suppress(InputError):  # a device of the user's own, known here only by its name
+            return resolve_device(self.before.step.device, torch.device("cpu"))
+        return resolve_device(None, torch.device("cpu"))
 
     def verify(  # type: ignore[override]
         self,
@@ -83,13 +97,15 @@ class BudgetPlan(Plan):
         step, context = self.before.step, self._context_with(loss, optimizer)
         if step.optimizer and not (context.optimizer or hasattr(torch.optim, step.optimizer)):
             raise PlanError(f"This plan was made with the optimizer {step.optimizer}. Pass it as optimizer=.")
+        # A CPU runs other kernels, so its peak says nothing of a GPU's budget.
+        is_here = self.before.memory.reserved is None or any(weight.is_cuda for weight in model.parameters())
         trial = Trial(
             train=step.train,
             loss=context.loss,
             optimizer=context.optimizer or step.optimizer,
             accumulate=step.accumulate,
-            autocast=getattr(torch, step.autocast) if step.autocast else None,
-            budget=self.terms.budget,
+            autocast=getattr(torch, step.autocast, None) if step.autocast else None,
+            budget=self.terms.budget if is_here else None,
             tolerance=tolerance,
             **self._allowances(),
         )

@@ -47,10 +47,12 @@ class TradeOff:
 
 
 def around(chosen: TradeOff, others: Sequence[TradeOff]) -> tuple[TradeOff, ...]:
-    """`chosen`, and those of `others` that differ from all before them and that no other point beats."""
-    points, span = [chosen], max(point.peak for point in (chosen, *others)) - chosen.peak
-    for point in others:
-        is_beaten = any(p.peak < point.peak and p.seconds < point.seconds for p in (chosen, *others))
+    """`chosen`, the step as it is (the first of `others`), and the rest that are distinct and unbeaten."""
+    every = (chosen, *others)
+    points = [chosen, *(point for point in others[:1] if point.peak > chosen.peak)]
+    span = max(point.peak for point in every) - min(point.peak for point in every)
+    for point in others[1:]:
+        is_beaten = any(p.peak < point.peak and p.seconds < point.seconds for p in every)
         if not is_beaten and all(abs(point.peak - p.peak) > _DISTINCT * span for p in points):
             points.append(point)
     return tuple(points)

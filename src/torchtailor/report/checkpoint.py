@@ -16,12 +16,13 @@ from torchtailor.units import format_bytes, format_seconds
 
 _INDEX = re.compile(r"(?:(?<=\.)|^)\d{1,9}(?=\.|$)", re.ASCII)
 _BAR = 24
+_WORTH_NAMING = 0.05
 # Ops that are all there is to their module, so that its name says enough.
 _WHOLE_LAYERS = {"mm", "addmm", "convolution"}
 
 
 def checkpoint_view(plan: CheckpointRecord) -> RenderableType:
-    nothing = plain("Nothing is recomputed: the step fits as it is.")
+    nothing = plain(f"Nothing is recomputed: {why_unchanged(plan)}.")
     return stack(
         [
             plan_heading(plan, "checkpoint plan"),
@@ -31,6 +32,10 @@ def checkpoint_view(plan: CheckpointRecord) -> RenderableType:
             conditions_view(plan, plan.terms),
         ]
     )
+
+
+def why_unchanged(plan: CheckpointRecord) -> str:
+    return "it would not lower the peak" if plan.terms.lowest else "the step fits as it is"
 
 
 def budget_summary(plan: PlanRecord, terms: Terms) -> RenderableType:
@@ -57,8 +62,9 @@ def recomputation_view(recomputation: Recomputation) -> RenderableType | None:
 
 
 def _describe(keep: Sequence[Kept]) -> str:
-    names = []
-    for kept in keep:
+    """Statistics and other small results go unnamed, beside large ones."""
+    names, largest = [], max((kept.nbytes for kept in keep), default=0)
+    for kept in (kept for kept in keep if kept.nbytes >= _WORTH_NAMING * largest):
         op = kept.label.partition("#")[0]
         is_whole = kept.module and op in _WHOLE_LAYERS
         names.append(kept.module if is_whole else f"{op} in {kept.module}" if kept.module else op)

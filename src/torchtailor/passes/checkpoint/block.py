@@ -14,10 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from torchtailor._torch.recompute import InterceptAll, noticing_saves, saving_hooks, unchanged, version_of
 from torchtailor.errors import PlanError
 from torchtailor.passes.checkpoint.draws import Draws
+from torchtailor.passes.checkpoint.outsiders import Outsiders
 from torchtailor.passes.checkpoint.recording import Arguments, Keywords, Recording
 from torchtailor.passes.checkpoint.replay import Diverged, Replay, Rerun
 from torchtailor.passes.checkpoint.sources import hand_over
 from torchtailor.passes.checkpoint.start import Start
+from torchtailor.passes.checkpoint.switches import kernel_switches, no_cached_casts, switched
 from torchtailor.passes.switchboard import pinned
 from torchtailor.trace.nesting import tensors_inside
 
@@ -104,8 +106,8 @@ class _Call:
         self._settings, self._forward, self._start = settings, forward, start
         self._first: tuple[Arguments, Keywords] | None = first
         note = settings.observer.note if settings.observer else None
-        self._recording = Recording(settings.keep, start.accelerators, start.restorable, note)
-        self._same_wrappers = pinned()
+        self._recording = Recording(settings.keep, start.accelerators, Outsiders(start.restorable), note)
+        self._same_wrappers, self._enclosing, self._kernels = pinned(), saving_hooks(), kernel_switches()
         self._kept_versions: dict[int, list[int]] | None = None
 
     def __call__(self, anchor: Tensor) -> Any:
@@ -113,14 +115,14 @@ class _Call:
             return self._run_again()
         (args, kwargs), self._first = self._first, None
         recording = self._recording
-        with noticing_saves(recording.notice_save), InterceptAll(recording.run), _no_cached_casts():
+        with noticing_saves(recording.notice_save), InterceptAll(recording.run), no_cached_casts():
             return self._run(args, kwargs)
 
     def _run(self, args: Arguments, kwargs: Keywords) -> Any:
         output = self._forward(*args, **kwargs)
         if self._settings.hands_over:
             for tensor in tensors_inside(output):
-                hand_over(tensor)
+                hand_over(tensor, self._enclosing)
         return output
 
     def conclude(self, output: Any) -> None:
@@ -128,7 +130,7 @@ class _Call:
         recording.finish()
         if settings.observer:
             settings.observer.finished(settings.name, recording, self._start.inputs, tensors_inside(output))
-        self._start.settle(recording, copies_inputs=settings.copies_inputs)
+        self._start.settle(recording.outsiders, copies_inputs=settings.copies_inputs)
         self._kept_versions = {key: list(map(version_of, kept)) for key, kept in recording.kept.items()}
 
     def _run_again(self) -> None:
@@ -145,7 +147,7 @@ class _Call:
         name = self._settings.name
         if self._kept_versions is None:
             raise Spoiled(name, "it takes a gradient inside its forward pass", copying_helps=False)
-        if changed := self._start.changed(self._recording):
+        if changed := self._start.changed(self._recording.outsiders):
             reason = "a tensor that it read was changed in place before the backward pass"
             raise Spoiled(name, reason, copying_helps=all(changed))
 
@@ -161,8 +163,8 @@ class _Call:
         """Run the block as it first ran. Without `kept`, take no shortcut."""
         tape, saved = self._recording.tape, []
         inputs = self._start.fetch()  # it may recompute earlier blocks
-        copies = {key: old.before.clone() for key, old in self._recording.overwritten.items()}
-        replay = None if kept is None else Replay(tape, kept, copies)
+        overwritten = self._recording.outsiders.overwritten
+        replay = None if kept is None else Replay(tape, kept, overwritten)
         if replay and replay.leaves_out_nothing:
             replay = None
 
@@ -178,10 +180,11 @@ class _Call:
             self._start.rewound(inputs) as (args, kwargs),
             self._same_draws(),
             self._same_wrappers(),
-            _no_cached_casts(),
+            switched(self._kernels),
+            no_cached_casts(),
             contextlib.suppress(_Complete),
             saved_tensors_hooks(collect, unchanged),
-            InterceptAll((replay or Rerun(copies)).run),
+            InterceptAll((replay or Rerun(overwritten)).run),
         ):
             self._run(args, kwargs)
         result, saved = saved[: tape.saves], []
@@ -196,14 +199,3 @@ class _Call:
             yield
         finally:
             present.restore()
-
-
-@contextlib.contextmanager
-def _no_cached_casts() -> Iterator[None]:
-    """Autocast's cache would keep the cast weights, and make the two runs differ."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)

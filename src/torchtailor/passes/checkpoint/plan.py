@@ -3,11 +3,13 @@
 from rich.console import RenderableType
 
 from torchtailor.errors import BudgetError
+from torchtailor.hardware.devices import Device
 from torchtailor.passes.budget import out_of_reach, padded
 from torchtailor.passes.budget_plan import BudgetPlan
 from torchtailor.passes.checkpoint.search import Checkpointer, Solution
 from torchtailor.passes.checkpoint.wrappers import wrappers_of
 from torchtailor.passes.guard import Replan, Setup, resident_bytes
+from torchtailor.passes.progress import Progress
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import summarise
 from torchtailor.records.checkpoint import CheckpointRecord
@@ -19,7 +21,7 @@ from torchtailor.report.trade_off_drawing import trade_off_svg
 class CheckpointPlan(BudgetPlan, CheckpointRecord):
     FORMAT = Format("checkpoint-plan")
 
-    def _setup(self) -> Setup:
+    def _setup(self, device: Device) -> Setup:
         wrappers = wrappers_of(self.recomputation)
         return Setup(wrappers, self.needed, resident_bytes(self.after), covers_smaller=True)
 
@@ -35,8 +37,9 @@ class CheckpointPlan(BudgetPlan, CheckpointRecord):
 
 def solve(step: Step, limit: int | None) -> tuple[Checkpointer, Solution]:
     """Raises `BudgetError` if no plan keeps `limit`."""
-    checkpointer = Checkpointer(padded(step))
-    found = checkpointer.search(limit)
+    with Progress() as progress:
+        checkpointer = Checkpointer(padded(step), progress)
+        found = checkpointer.search(limit)
     if limit is not None and found.needed > limit:
         remedy = (
             "`fit`, which can also chunk"

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchtailor._torch.recompute import version_of, versioned_alias
+from torchtailor._torch.recompute import versioned_alias
 from torchtailor._torch.schema import Op, parameters, returns
-from torchtailor._torch.storage import storage_key
 from torchtailor.ops.call import tensors_in
 from torchtailor.ops.effects import written_arguments
 from torchtailor.passes.checkpoint.draws import Draws, TorchDraws
-from torchtailor.passes.checkpoint.storages import copy_storage, is_plain, plain_parts
+from torchtailor.passes.checkpoint.outsiders import Outsiders
+from torchtailor.passes.checkpoint.storages import is_plain, key_of, plain_parts
 from torchtailor.passes.checkpoint.tape import Layout, Result, Step, Tape, Value
 from torchtailor.trace.traits import traits_of
 
@@ -55,13 +55,21 @@ def habits_of(op: Op) -> Habits:
         is_random=traits.is_random,
         hides_dataflow=traits.name in _REBINDING
         or (traits.written not in ((), (0,)) and op.namespace == "aten"),
-        may_write=bool(traits.written) or "running_mean" in names,
+        may_write=not traits.is_view and (bool(traits.written) or "running_mean" in names),
     )
 
 
 def operands(args: Arguments, kwargs: Keywords) -> list[Tensor]:
     found = [value for value in args if isinstance(value, Tensor)]
     return found + tensors_in([*(v for v in args if isinstance(v, (list, tuple))), *kwargs.values()])
+
+
+def written_parts(op: Op, args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    if not habits_of(op).may_write:
+        return []
+    named = {parameter.name: value for parameter, value in zip(parameters(op), args, strict=False)} | kwargs
+    written = tensors_in([named.get(name) for name in written_arguments(op, named)])
+    return [part for tensor in written for part in plain_parts(tensor)]
 
 
 class Dataflow:
@@ -76,12 +84,6 @@ class Dataflow:
         return (op, *found, *(tensor.shape for tensor in tensors)), found
 
 
-class Overwritten(NamedTuple):
-    storage: UntypedStorage
-    before: Tensor
-    """A flat copy."""
-
-
 class Recording(Dataflow):
     """Runs the ops of one forward call of a block, and fills its tape."""
 
@@ -89,49 +91,38 @@ class Recording(Dataflow):
         self,
         keep: Mapping[str, int],
         accelerators: Collection[torch.device],
-        restorable: Collection[int],
+        outsiders: Outsiders,
         note: Callable[[], Any] | None,
     ) -> None:
-        """The storages with the keys in `restorable` need no copy before they are overwritten."""
         super().__init__()
         self.tape = Tape()
         self.draws = Draws(accelerators)
         self.kept: dict[int, list[Tensor]] = {}
         """For each storage, the result, and then the views of it that count their versions apart."""
-        self.outsiders: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        """For each older storage that the block used, a tensor on it and that tensor's version."""
-        self.overwritten: dict[int, Overwritten] = {}
-        self.written: set[int] = set()
-        self._keep, self._accelerators, self._restorable, self._note = keep, accelerators, restorable, note
+        self.outsiders = outsiders
+        self._keep, self._accelerators, self._note = keep, accelerators, note
         self._counts: Counter[str] = Counter()
         self._read_by_python: list[int] = []
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         habits, tensors = habits_of(op), operands(args, kwargs)
         signature, values = self.signature(op, tensors)
-        for tensor, value in zip(tensors, values, strict=True):
-            if value is None:
-                self._meet(tensor)
         self.tape.is_opaque |= habits.hides_dataflow
         is_hidden = not torch.is_grad_enabled() and op is not aten.detach.default
         if is_hidden:
             self._expose_all()
+        own, others = self._prepare_writes(op, args, kwargs) if habits.may_write else ([], False)
+        for tensor, value in zip(tensors, values, strict=True):
+            if value is None:
+                self._meet(tensor, is_read=not habits.is_view)
         if habits.is_view:
             return self._run_view(op, args, kwargs, values)
-        changed, changes_outsider = (
-            self._prepare_writes(op, args, kwargs) if habits.may_write else ([], False)
-        )
-        generators = (
-            [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)]
-            if habits.is_random
-            else []
-        )
-        for generator in generators:
-            self.draws.include(generator)
+        has_generator = habits.is_random and self._include_generators(*args, *kwargs.values())
         result = op(*args, **kwargs)
-        must_run = is_hidden or habits.is_foreign or changes_outsider or bool(generators)
-        step = Step(signature, tuple(filter(None, values)), (), None, must_run)
-        self._add(step, habits, tensors, changed, result)
+        must_run = is_hidden or habits.is_foreign or others or has_generator
+        self._add(
+            Step(signature, tuple(filter(None, values)), (), None, must_run), habits, tensors, own, result
+        )
         return result
 
     def notice_save(self, tensor: Tensor) -> None:
@@ -140,36 +131,29 @@ class Recording(Dataflow):
         if is_plain(tensor) and (value := self.values.get(tensor.untyped_storage())):
             tape.wanted.add(value)
         else:
-            self._meet(tensor)
+            self._meet(tensor, is_read=False)
 
     def finish(self) -> None:
+        """What outlives the call is wanted too: a hook that kept it will be given it again."""
         results = self.tape.results
+        self.tape.wanted.update(self.values.values())
         self.tape.wanted.update(Value(storage, results[storage].finished) for storage in self._read_by_python)
         used = self.tape.schedule(self.kept).kept if self.kept else frozenset()
         self.kept = {storage: self.kept[storage] for storage in used}
-
-    def version_when_met(self, tensor: Tensor) -> int:
-        """Of a plain tensor from outside, before the block could change it."""
-        return self.outsiders.get(storage_key(tensor.untyped_storage()), (None, version_of(tensor)))[1]
 
     def escaped(self) -> set[int]:
         """The block's storages that are still alive."""
         return {value.storage for value in self.values.values()}
 
-    def preserve(self, tensor: Tensor) -> None:
-        """Copy the storage of a plain tensor from outside, unless its first value is safe already."""
-        storage = tensor.untyped_storage()
-        key = storage_key(storage)
-        if key not in self.written and key not in self._restorable:
-            self.overwritten[key] = Overwritten(storage, copy_storage(tensor))
-        self.written.add(key)
-
-    def _meet(self, tensor: Tensor) -> None:
+    def _meet(self, tensor: Tensor, *, is_read: bool) -> None:
         self.tape.is_opaque |= not is_plain(tensor)
-        for part in plain_parts(tensor):
-            key = storage_key(part.untyped_storage())
-            if key not in self.outsiders:
-                self.outsiders[key] = weakref.ref(tensor), version_of(tensor)
+        self.outsiders.meet(tensor, is_read=is_read)
+
+    def _include_generators(self, *arguments: Any) -> bool:
+        generators = [value for value in arguments if isinstance(value, torch.Generator)]
+        for generator in generators:
+            self.draws.include(generator)
+        return bool(generators)
 
     def _expose_all(self) -> None:
         """Grad mode is off in a custom Function, whose kernels may read or write anything without an op."""
@@ -189,19 +173,15 @@ class Recording(Dataflow):
 
     def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> tuple[list[UntypedStorage], bool]:
         """The block's own storages that the op changes, and whether it changes any other."""
-        named = {
-            parameter.name: value for parameter, value in zip(parameters(op), args, strict=False)
-        } | kwargs
         own, changes_outsider = [], False
-        for name in written_arguments(op, named):
-            for part in (part for tensor in tensors_in(named.get(name)) for part in plain_parts(tensor)):
-                if part.untyped_storage() in self.values:
-                    own.append(part.untyped_storage())
-                    continue
-                changes_outsider = True
-                if name == "out":  # it is only written, as FSDP's gathered weights are
-                    self.written.add(storage_key(part.untyped_storage()))
-                self.preserve(part)
+        for part in written_parts(op, args, kwargs):
+            if part.untyped_storage() in self.values:
+                own.append(part.untyped_storage())
+                continue
+            changes_outsider = True
+            if op is aten.split_with_sizes_copy.out:  # FSDP is filling weights that it had freed
+                self.outsiders.written.add(key_of(part))
+            self.outsiders.preserve(part)
         return own, changes_outsider
 
     def _add(

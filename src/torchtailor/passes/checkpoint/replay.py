@@ -8,8 +8,16 @@ from torch import Tensor
 
 from torchtailor._torch.schema import Op
 from torchtailor.ops.call import tensors_in
-from torchtailor.passes.checkpoint.recording import Arguments, Dataflow, Keywords, habits_of, operands
-from torchtailor.passes.checkpoint.storages import moved
+from torchtailor.passes.checkpoint.outsiders import Overwritten
+from torchtailor.passes.checkpoint.recording import (
+    Arguments,
+    Dataflow,
+    Keywords,
+    habits_of,
+    operands,
+    written_parts,
+)
+from torchtailor.passes.checkpoint.storages import key_of, moved
 from torchtailor.passes.checkpoint.tape import Step, Tape, Value
 
 
@@ -20,11 +28,16 @@ class Diverged(Exception):
 class Rerun:
     """Runs every op. Writes to tensors that we cannot swap, such as globals, go to copies."""
 
-    def __init__(self, copies: Mapping[int, Tensor]) -> None:
-        self._copies = copies
+    def __init__(self, overwritten: Mapping[int, Overwritten]) -> None:
+        self._overwritten = overwritten
+        # The others wait for their first write, which may not come again: a table filled once, for instance.
+        self._copies = {key: old.before.clone() for key, old in overwritten.items() if old.was_read}
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        if self._copies and not habits_of(op).is_view:
+        if self._overwritten and not habits_of(op).is_view:
+            for key in map(key_of, written_parts(op, args, kwargs)):
+                if key in self._overwritten and key not in self._copies:
+                    self._copies[key] = self._overwritten[key].before.clone()
             args, kwargs = self._moved(args), {name: self._moved(value) for name, value in kwargs.items()}
         return op(*args, **kwargs)
 
@@ -37,9 +50,9 @@ class Rerun:
 class Replay(Rerun):
     """Follows a tape, and checks at each op that the block does too."""
 
-    def __init__(self, tape: Tape, kept: dict[int, Tensor], copies: Mapping[int, Tensor]) -> None:
+    def __init__(self, tape: Tape, kept: dict[int, Tensor], overwritten: Mapping[int, Overwritten]) -> None:
         """It takes the results out of `kept`, so that each lives no longer than it is needed."""
-        super().__init__(copies)
+        super().__init__(overwritten)
         self._tape, self._kept, self._flow, self._index = tape, kept, Dataflow(), 0
         self._runs, used = tape.schedule(kept)
         for storage in kept.keys() - used:

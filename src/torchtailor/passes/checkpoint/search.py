@@ -14,6 +14,7 @@ from torchtailor.passes.checkpoint.solver import Chain, Option, peak_of, seconds
 from torchtailor.passes.checkpoint.stages import measure, stages_of
 from torchtailor.passes.checkpoint.survey import SeenCall, Survey, handed_bytes
 from torchtailor.passes.checkpoint.wrappers import stacked, wrappers_of
+from torchtailor.passes.progress import Progress
 from torchtailor.passes.switchboard import Wrappers, wrapped
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.step import Step
@@ -41,8 +42,10 @@ class Solution(NamedTuple):
 class Checkpointer:
     """Plans for one step. `base` are the wrappers of other passes, which go inside ours."""
 
-    def __init__(self, step: Step, base: Wrappers | None = None, before: Trace | None = None) -> None:
-        self._step, self._base = step, base or {}
+    def __init__(
+        self, step: Step, progress: Progress, base: Wrappers | None = None, before: Trace | None = None
+    ) -> None:
+        self._step, self._progress, self._base = step, progress, base or {}
         self.obstacles: list[str] = []
         """Why some modules cannot be recomputed."""
         self._copying: set[str] = set()
@@ -69,6 +72,15 @@ class Checkpointer:
         chain, lowest = self._chain(deep=False)
         path = chain.fastest(max((limit or 0) - self._room(lowest), lowest)) or []
         return TradeOff(peak_of(path) + self._room(lowest), self.seconds + self._added_seconds(path))
+
+    def evaluate(self, recomputation: Recomputation, added_seconds: float = 0.0) -> Solution:
+        """The step as it is, if the model fails under this recomputation."""
+        try:
+            recomputation, trace = self._attempt(recomputation)
+        except TraceError as error:
+            self.obstacles.append(str(error))
+            return self._unchanged
+        return Solution(recomputation, trace, needed(trace), added_seconds)
 
     def point(self, solution: Solution) -> TradeOff:
         return TradeOff(max(solution.trace.ledger.levels()), self.seconds + solution.added_seconds)
@@ -135,8 +147,7 @@ class Checkpointer:
             tuple(block for action in actions for block in action.blocks),
             tuple(segment for action in actions for segment in action.segments),
         )
-        recomputation, trace = self._attempt(recomputation)
-        return Solution(recomputation, trace, needed(trace), self._added_seconds(path))
+        return self.evaluate(recomputation, self._added_seconds(path))
 
     def _added_seconds(self, path: Sequence[Option]) -> float:
         return seconds_of(path) * self._step.accumulate
@@ -234,6 +245,7 @@ class Checkpointer:
 
     def _trace(self, recomputation: Recomputation, survey: Survey | None = None) -> Trace:
         if survey or recomputation not in self._traces:
+            self._progress.tell("trying recomputation" if survey else "estimating a plan")
             wrappers = stacked(self._base, wrappers_of(recomputation, survey))
             model = wrapped(self._step.model, stacked(wrappers, {"": [survey]} if survey else {}))
             self._traces[recomputation] = trace_step(dataclasses.replace(self._step, model=model))

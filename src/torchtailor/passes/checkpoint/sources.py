@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtailor._torch.dispatch import untapped
-from torchtailor._torch.recompute import saving_hooks, version_of
+from torchtailor._torch.recompute import SavingHooks, saving_hooks, version_of
 from torchtailor.passes.checkpoint.storages import View
 
 
@@ -64,7 +64,7 @@ class Restored:
         if key not in scratch:
             scratch[key] = self._before.get().detach().requires_grad_(self._requires_grad).clone()
         view = self._view.on(scratch[key])
-        return view if self._requires_grad else view.detach()
+        return view.detach() if view.requires_grad and not self._requires_grad else view
 
 
 class Unused:
@@ -83,11 +83,12 @@ class Unused:
 _HANDED_OVER = WeakIdKeyDictionary()
 
 
-def hand_over(output: Tensor) -> None:
+def hand_over(output: Tensor, enclosing: SavingHooks) -> None:
     """Called inside a block's checkpoint, which then recomputes `output` for the block that takes it."""
-    _HANDED_OVER[output] = Held(output), version_of(output)
+    _HANDED_OVER[output] = Held(output), version_of(output), enclosing[0]
 
 
 def take_over(tensor: Tensor) -> Held | None:
-    held, version = _HANDED_OVER.pop(tensor, (None, None))
-    return held if version == version_of(tensor) else None
+    """Not across the border of the user's own checkpoint, which runs again without the other block."""
+    held, version, pack = _HANDED_OVER.pop(tensor, (None, None, None))
+    return held if version == version_of(tensor) and pack is saving_hooks()[0] else None

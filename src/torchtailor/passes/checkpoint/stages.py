@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -60,12 +61,16 @@ def _owner(places: Mapping[str, Place], scope: Scope) -> Place | None:
 
 def _last_micro_batch(trace: Trace) -> tuple[range, range]:
     """Its forward and its backward ops. The trace's micro-batches after the second are copies of that."""
-    ends = [index + 1 for index, op in enumerate(trace.ops) if op.phase == "backward"]
-    forward_ops = [index for index, op in enumerate(trace.ops) if op.phase == "forward"]
-    length, skipped = len(forward_ops) // trace.step.accumulate, min(trace.step.accumulate - 1, 1)
-    first, last = forward_ops[skipped * length], forward_ops[(skipped + 1) * length - 1]
-    following = forward_ops[(skipped + 1) * length :]
-    return range(first, last + 1), range(last + 1, following[0] if following else max(ends, default=last + 1))
+    runs: dict[str, list[range]] = defaultdict(list)
+    start = 0
+    for phase, ops in itertools.groupby(trace.ops, key=lambda op: op.phase):
+        runs[phase].append(range(start, start + len(list(ops))))
+        start = runs[phase][-1].stop
+    # A forward pass that takes gradients is several runs.
+    count, skipped = len(runs["forward"]) // trace.step.accumulate, min(trace.step.accumulate - 1, 1)
+    forward = runs["forward"][skipped * count : (skipped + 1) * count]
+    backward = next((run for run in runs["backward"] if run.start == forward[-1].stop), range(0))
+    return range(forward[0].start, forward[-1].stop), backward
 
 
 def _windows(trace: Trace, stages: Sequence[tuple[str, ...]]) -> tuple[dict[int, int], dict[int, int]]:

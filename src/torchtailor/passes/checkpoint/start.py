@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torchtailor._torch.recompute import version_of, version_witness
 from torchtailor.graph.structure import build, flatten
 from torchtailor.passes.checkpoint.attributes import Attributes
-from torchtailor.passes.checkpoint.recording import Arguments, Keywords, Recording
+from torchtailor.passes.checkpoint.outsiders import Outsiders
+from torchtailor.passes.checkpoint.recording import Arguments, Keywords
 from torchtailor.passes.checkpoint.sources import Fresh, Held, Itself, Restored, Source, Unused, take_over
 from torchtailor.passes.checkpoint.storages import is_plain, key_of
 from torchtailor.trace.nesting import tensors_inside
@@ -40,36 +41,36 @@ class Start:
         taken = [key_of(t) for t in self.inputs if id(t) in self._taken and is_plain(t)]
         return {key for key in taken if keys.count(key) == 1}
 
-    def settle(self, recording: Recording, *, copies_inputs: bool) -> None:
+    def settle(self, outsiders: Outsiders, *, copies_inputs: bool) -> None:
         """Once the block has run, hold on to no more than it used."""
         copies: dict[int, Held] = {}
         for index, tensor in enumerate(self._tensors):
             if type(tensor) is Tensor and is_plain(tensor):
-                if copies_inputs and key_of(tensor) in recording.outsiders:
-                    recording.preserve(tensor)
-                self._sources[index] = self._source_of(index, recording, copies)
-        self._safe |= recording.written
+                if copies_inputs and key_of(tensor) in outsiders.used:
+                    outsiders.preserve(tensor)
+                self._sources[index] = self._source_of(index, outsiders, copies)
+        self._safe |= outsiders.written
         self._tensors, self.inputs, self._taken = [], [], {}
 
-    def _source_of(self, index: int, recording: Recording, copies: dict[int, Held]) -> Source:
+    def _source_of(self, index: int, outsiders: Outsiders, copies: dict[int, Held]) -> Source:
         tensor, source = self._tensors[index], self._sources[index]
         key = key_of(tensor)
-        if key in recording.overwritten:
-            copies[key] = Held(recording.overwritten.pop(key).before)
+        if key in outsiders.overwritten:
+            copies[key] = Held(outsiders.overwritten.pop(key).before)
         if key in copies:
             return Restored(tensor, copies[key], self._required_grad[index])
         if id(tensor) in self._taken:
             self._safe.add(key)
-            return Fresh(self._taken[id(tensor)]) if key in recording.written else source
+            return Fresh(self._taken[id(tensor)]) if key in outsiders.written else source
         if isinstance(source, Held):
-            if key in recording.outsiders:
+            if key in outsiders.used:
                 self._witnesses.append((version_witness(tensor), version_of(tensor)))
             return source
-        return Unused(tensor) if tensor.grad_fn is not None and key not in recording.outsiders else source
+        return Unused(tensor) if tensor.grad_fn is not None and key not in outsiders.used else source
 
-    def changed(self, recording: Recording) -> list[bool]:
+    def changed(self, outsiders: Outsiders) -> list[bool]:
         """For each tensor that the block read and that has changed since, whether it is other than a weight."""
-        others = (entry for key, entry in recording.outsiders.items() if key not in self._safe)
+        others = (entry for key, entry in outsiders.used.items() if key not in self._safe)
         watched = [*self._witnesses, *((reference(), version) for reference, version in others)]
         changed = (t for t, version in watched if t is not None and version_of(t) != version)
         return [not isinstance(tensor, nn.Parameter) for tensor in changed]

@@ -53,5 +53,5 @@ def moved(tensor: Tensor, copies: Mapping[int, Tensor]) -> Tensor:
     if is_wrapper(tensor):
         has_copy = any(key_of(part) in copies for part in plain_parts(tensor))
         return rebuild_wrapper(tensor, lambda part: moved(part, copies)) if has_copy else tensor
-    copy = copies.get(key_of(tensor)) if is_plain(tensor) else None
+    copy = copies.get(key_of(tensor)) if tensor.layout is torch.strided and not tensor.is_nested else None
     return tensor if copy is None else View.of(tensor).on(copy)

@@ -16,7 +16,6 @@ from torchtailor.passes.checkpoint.storages import is_plain, key_of
 from torchtailor.passes.checkpoint.tape import Tape
 from torchtailor.profiling.summary import Trace
 from torchtailor.trace.ledger import Block, Ledger
-from torchtailor.trace.recorder import TracedOp
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,14 @@ class Survey:
 
     def calls_in(self, trace: Trace) -> dict[str, list[SeenCall]]:
         """Those of the last micro-batch."""
-        return _CALLS[trace.ledger]
+        calls = _CALLS[trace.ledger]
+        # Only now, since the ops of a loop are scaled up when the loop ends.
+        for step in (step for seen in calls.values() for call in seen for step in call.tape.steps):
+            step.note = trace.ops[step.note]
+        return calls
 
-    def note(self) -> TracedOp:
-        return _recorder().ops[-1]  # type: ignore[no-any-return]
+    def note(self) -> int:
+        return len(_recorder().ops) - 1
 
     def finished(self, name: str, recording: Recording, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if running_node() is not None:  # an enclosing block is running again
@@ -63,7 +66,7 @@ class Survey:
             tape=recording.tape,
             returned=frozenset(value.storage for value in returned if value),
             escaped=frozenset(recording.escaped()),
-            inputs=frozenset(block for t, block in blocks if key_of(t) not in recording.written),
+            inputs=frozenset(block for t, block in blocks if key_of(t) not in recording.outsiders.written),
             from_last={
                 block: maker for t, block in blocks if (maker := self._maker(t, recording)) is not None
             },
@@ -75,7 +78,7 @@ class Survey:
         reference, version, name = self._outputs.get(id(tensor), (None, None, None))
         if reference is None or reference() is not tensor:
             return None
-        return name if recording.version_when_met(tensor) == version else None
+        return name if recording.outsiders.first_version(tensor) == version else None
 
 
 def _recorder() -> Any:

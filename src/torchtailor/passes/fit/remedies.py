@@ -1,0 +1,120 @@
+"""When nothing fits: what would, with figures."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from torchtailor._torch.module_tables import TENSOR_TABLES
+from torchtailor.errors import TailorError
+from torchtailor.graph.structure import build, flatten
+from torchtailor.passes.fit.search import Mix, fitter_for
+from torchtailor.passes.progress import Progress
+from torchtailor.passes.twin import twin
+from torchtailor.profiling.step import Step
+from torchtailor.profiling.summary import summarise
+from torchtailor.units import format_bytes
+
+_WORTH_NAMING = 0.99
+_DEVICE_COUNTS = tuple(2**power for power in range(1, 11))
+
+Remedy = tuple[str, int]
+"""What to do, and about the least budget that then succeeds."""
+
+
+class Remedies:
+    def __init__(self, step: Step, limit: int, best: Mix, progress: Progress, *, loss_only: bool) -> None:
+        self._step, self._limit, self._best = step, limit, best
+        self._progress, self._loss_only = progress, loss_only
+        first = next((t for t in flatten((step.args, step.kwargs)).tensors if t.dim()), None)
+        self._batch = 1 if first is None else len(first)
+
+    def lines(self) -> list[str]:
+        found: list[Remedy] = []
+        for remedy in (self._only_the_loss, self._smaller_batch, self._bfloat16, self._more_devices):
+            with contextlib.suppress(TailorError):  # the model does not run that way
+                found += remedy()
+        lines = [
+            f"- {what}: about {format_bytes(least)}, {'which fits' if least <= self._limit else 'not enough'}"
+            for what, least in found
+            if least < _WORTH_NAMING * self._best.needed
+        ]
+        return ["The least with each of these changes, as estimated:", *lines] if lines else []
+
+    def _outlook(self, step: Step, *, loss_only: bool = False) -> int:
+        return fitter_for(step, self._progress, loss_only=self._loss_only or loss_only).outlook()
+
+    def _only_the_loss(self) -> Iterator[Remedy]:
+        if self._step.train and not self._loss_only:
+            yield "loss_only=True", self._outlook(self._step, loss_only=True)
+
+    def _smaller_batch(self) -> Iterator[Remedy]:
+        """The largest that divides the batch and should fit, by interpolation from a batch of one."""
+        if self._batch == 1:
+            return
+        size, least = 1, self._outlook(self._with_batch(1))
+        each = (self._best.needed - least) / (self._batch - 1)
+        divisors = (n for n in range(self._batch // 2, 1, -1) if self._batch % n == 0)
+        larger = next((n for n in divisors if least + (n - 1) * each <= self._limit), None)
+        if larger and (found := self._outlook(self._with_batch(larger))) <= self._limit:
+            size, least = larger, found
+        accumulating = f" with accumulate={self._with_batch(size).accumulate}" if self._step.train else ""
+        yield f"a batch of {size}{accumulating}", least
+
+    def _with_batch(self, size: int) -> Step:
+        def cut(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] != (self._batch,):
+                return tensor
+            return tensor.detach()[-size:].clone().requires_grad_(tensor.requires_grad)
+
+        more = self._batch // size if self._step.train else 1
+        return dataclasses.replace(_with_inputs(self._step, cut), accumulate=self._step.accumulate * more)
+
+    def _bfloat16(self) -> Iterator[Remedy]:
+        if any(weight.dtype == torch.float32 for weight in self._step.model.parameters()):
+            step = _with_inputs(self._step, _halved)
+            step = dataclasses.replace(step, model=_halved_model(step.model), autocast=None)
+            yield "weights and inputs in bfloat16", self._outlook(step)
+
+    def _more_devices(self) -> Iterator[Remedy]:
+        """Weights, gradients and optimizer state divide among them, and the rest divides with the batch."""
+        memory = summarise(self._best.trace).memory
+        state = memory.parameters + memory.gradients + memory.optimizer
+        largest = max((w.numel() * w.element_size() for w in self._step.model.parameters()), default=0)
+        gathered = largest * (2 if self._step.train else 1)
+        rest = self._best.needed - state
+        shares = ((n, state // n + gathered + rest // min(n, self._batch)) for n in _DEVICE_COUNTS)
+        for count, least in shares:
+            if least <= self._limit:
+                yield f"{count} devices (mesh={count}), on each", least
+                return
+
+
+def _with_inputs(step: Step, convert: Callable[[Tensor], Tensor]) -> Step:
+    flat = flatten((step.args, step.kwargs))
+    args, kwargs = build(flat.structure, list(map(convert, flat.tensors)))[0]
+    return dataclasses.replace(step, args=args, kwargs=kwargs)
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    """Without data, if it is converted."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    return torch.empty_like(tensor, dtype=torch.bfloat16, device="meta", requires_grad=tensor.requires_grad)
+
+
+def _halved_model(model: nn.Module) -> nn.Module:
+    """A twin with tables of its own."""
+    result = twin(model)
+    halves: dict[Tensor, Tensor] = {buffer: _halved(buffer) for buffer in model.buffers()}
+    halves |= {
+        w: nn.Parameter(_halved(w), w.requires_grad) for w in model.parameters() if w.dtype == torch.float32
+    }
+    for module in result.modules():
+        for name in TENSOR_TABLES:
+            table = vars(module).get(name)
+            if isinstance(table, dict):
+                vars(module)[name] = {key: halves.get(tensor, tensor) for key, tensor in table.items()}
+    return result

@@ -1,0 +1,221 @@
+"""The fastest mix: each depth of chunking gets its best recomputation, and their times are compared."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from torchtailor.errors import BudgetError, TraceError
+from torchtailor.passes.budget import needed
+from torchtailor.passes.checkpoint.search import Checkpointer, Solution
+from torchtailor.passes.checkpoint.wrappers import stacked, wrappers_of
+from torchtailor.passes.chunk.fitting import Found, Inference, estimated
+from torchtailor.passes.chunk.training import Chunker
+from torchtailor.passes.progress import Progress
+from torchtailor.passes.switchboard import Wrappers
+from torchtailor.profiling.step import Step
+from torchtailor.profiling.summary import Trace, summarise
+from torchtailor.records.checkpoint import Recomputation, TradeOff
+from torchtailor.records.chunk import Rewrite
+
+Rung = tuple[Rewrite, ...]
+
+# Chunking costs exports, and cannot gain much on recomputation that is this quick.
+_QUICK_ENOUGH = 1.03
+# Of the memory that the budget leaves beside the weights, what one piece of a loop takes at first.
+_FIRST_PIECE = 0.12
+_PIECE_GROWTH, _MOST_GROWTHS = 2.5, 4
+_WORTH_A_RUNG = 0.01  # of the time, or of the memory beside the weights
+
+
+class Mix(NamedTuple):
+    rewrites: Rung
+    recomputation: Recomputation
+    wrappers: Wrappers
+    trace: Trace
+    needed: int
+    point: TradeOff
+
+
+class Fitter(Protocol):
+    before: Trace
+
+    def search(self, limit: int | None) -> Mix:
+        """The fastest within `limit`; for `None`, or if there is none, the one that needs least."""
+
+    def outlook(self) -> int:
+        """About what `search(None)` would need, for less work."""
+
+    def trade_offs(self, chosen: Mix) -> list[TradeOff]: ...
+
+    def obstacles(self) -> list[str]: ...
+
+
+def fitter_for(step: Step, progress: Progress, *, loss_only: bool) -> Fitter:
+    """`step` should be padded."""
+    return Training(step, progress, loss_only=loss_only) if step.train else _Inference(step, progress)
+
+
+class _Inference:
+    """There is nothing to recompute."""
+
+    def __init__(self, step: Step, progress: Progress) -> None:
+        self._chunker = Inference(step, progress)
+        self.before = self._chunker.before.trace
+
+    def search(self, limit: int | None) -> Mix:
+        try:
+            found = self._chunker.search(limit)
+        except BudgetError:
+            found = self._chunker.search(None)
+        return Mix(
+            found.rewrites, Recomputation(), found.wrappers, found.trace, found.needed, _point(found.trace)
+        )
+
+    def outlook(self) -> int:
+        return self.search(None).needed
+
+    def trade_offs(self, chosen: Mix) -> list[TradeOff]:
+        if not chosen.rewrites:
+            return []
+        floor = self.before.ledger.levels()[0]
+        nearby = (needed(self.before) + chosen.needed) // 2, (floor + chosen.needed) // 2
+        return [_point(self.before), *(self.search(limit).point for limit in nearby)]
+
+    def obstacles(self) -> list[str]:
+        return []
+
+
+def _point(trace: Trace) -> TradeOff:
+    profile = summarise(trace)
+    return TradeOff(profile.memory.peak, profile.seconds.total if profile.seconds else 0.0)
+
+
+class _Base(NamedTuple):
+    """Some chunking, and the planner of recomputation on top of it."""
+
+    rung: Rung
+    piece_bytes: int
+    chunked: Found
+    checkpointer: Checkpointer
+
+    def merit(self, limit: int, rungs: int) -> tuple[int, float]:
+        """Lower is better. A loop must gain something: it changes dropout's masks, and suits one shape."""
+        forecast = self.checkpointer.forecast(limit)
+        return max(forecast.peak, limit), forecast.seconds * (1 + _WORTH_A_RUNG * rungs)
+
+    def mix(self, solution: Solution) -> Mix:
+        wrappers = stacked(self.chunked.wrappers, wrappers_of(solution.recomputation))
+        point = self.checkpointer.point(solution)
+        return Mix(
+            self.chunked.rewrites, solution.recomputation, wrappers, solution.trace, solution.needed, point
+        )
+
+
+class Training:
+    def __init__(self, step: Step, progress: Progress, *, loss_only: bool) -> None:
+        self._step, self._progress, self._loss_only = step, progress, loss_only
+        self._bases: dict[Rung, _Base] = {}
+        self._unchunked = self._on_top_of((), 0, ())
+        self.before = (estimated(step, ()) if loss_only else self._unchunked.chunked).trace
+        self._resident = self.before.ledger.levels()[0]
+        self._known_rungs: list[Rung] = []
+
+    def search(self, limit: int | None) -> Mix:
+        if limit is not None:
+            for base in self._promising(limit):
+                if (solution := base.checkpointer.search(limit)).needed <= limit:
+                    return self._enlarged(base, solution, limit)
+        base, solution = self._lowest
+        if limit is not None and solution.needed <= limit:
+            solution = base.checkpointer.search(limit)
+        return self._enlarged(base, solution, max(limit or 0, solution.needed))
+
+    def outlook(self) -> int:
+        return min(base.checkpointer.forecast(None).peak for base in self._ever_lower())
+
+    def trade_offs(self, chosen: Mix) -> list[TradeOff]:
+        others = [point for base in self._bases.values() for point in base.checkpointer.trade_offs()]
+        return [_point(self.before), *sorted(others, key=lambda point: -point.peak)]
+
+    def obstacles(self) -> list[str]:
+        return [obstacle for base in self._bases.values() for obstacle in base.checkpointer.obstacles]
+
+    def _promising(self, limit: int) -> list[_Base]:
+        """The best first. It climbs the rungs for as long as each does better than the last."""
+
+        if limit <= self._resident:
+            return []
+        bases, merits = [self._unchunked], [self._unchunked.merit(limit, 0)]
+        if merits[0] > (limit, _QUICK_ENOUGH * self._unchunked.checkpointer.seconds):
+            for base in self._climb(int(_FIRST_PIECE * (limit - self._resident))):
+                best = min(merits)
+                merits.append(base.merit(limit, len(bases)))
+                bases.append(base)
+                if best[0] <= limit and merits[-1] >= best:
+                    break
+        return [bases[index] for index in sorted(range(len(bases)), key=merits.__getitem__)[:2]]
+
+    def _ever_lower(self) -> list[_Base]:
+        """With the smallest pieces, the bases that lower the forecast minimum."""
+        bases = [self._unchunked]
+        lowest = bases[0].checkpointer.forecast(None).peak
+        for base in self._climb(0):
+            peak = base.checkpointer.forecast(None).peak
+            if peak < lowest - _WORTH_A_RUNG * (lowest - self._resident):
+                bases, lowest = [*bases, base], peak
+        return bases
+
+    @functools.cached_property
+    def _lowest(self) -> tuple[_Base, Solution]:
+        """Nested checkpoints are not in a forecast, so the runner-up may still win."""
+        found = [(base, base.checkpointer.search(None)) for base in self._ever_lower()[-2:]]
+        return min(found, key=lambda pair: pair[1].needed)
+
+    def _enlarged(self, base: _Base, solution: Solution, limit: int) -> Mix:
+        """Larger pieces are faster, and the peak is often elsewhere than in the loops."""
+        best, piece_bytes = base.mix(solution), base.piece_bytes
+        for _ in range(_MOST_GROWTHS if base.rung else 0):
+            piece_bytes = int(piece_bytes * _PIECE_GROWTH)
+            larger = self._base(base.rung, piece_bytes)
+            if larger is None:
+                break
+            mix = larger.mix(larger.checkpointer.evaluate(solution.recomputation, solution.added_seconds))
+            if mix.needed > limit or mix.point.seconds > best.point.seconds:
+                break
+            best = mix
+        return best
+
+    def _climb(self, piece_bytes: int) -> Iterator[_Base]:
+        for rung in self._rungs():
+            if base := self._base(rung, max(piece_bytes, self._chunker.smallest_piece)):
+                yield base
+
+    def _rungs(self) -> Iterator[Rung]:
+        for index in itertools.count():
+            if index == len(self._known_rungs):
+                self._known_rungs += itertools.islice(self._ladder, 1)
+            if index == len(self._known_rungs):
+                return
+            yield self._known_rungs[index]
+
+    @functools.cached_property
+    def _chunker(self) -> Chunker:
+        return Chunker(self._step, self._loss_only, self._progress)
+
+    @functools.cached_property
+    def _ladder(self) -> Iterator[Rung]:
+        return self._chunker.ladder()
+
+    def _base(self, rung: Rung, piece_bytes: int) -> _Base | None:
+        try:
+            return self._on_top_of(rung, piece_bytes, self._chunker.resized(rung, piece_bytes))
+        except TraceError:  # the model writes to a tensor that a loop keeps
+            return None
+
+    def _on_top_of(self, rung: Rung, piece_bytes: int, rewrites: Rung) -> _Base:
+        if rewrites not in self._bases:
+            chunked = estimated(self._step, rewrites, loss_only=self._loss_only)
+            checkpointer = Checkpointer(self._step, self._progress, chunked.wrappers, chunked.trace)
+            self._bases[rewrites] = _Base(rung, piece_bytes, chunked, checkpointer)
+        return self._bases[rewrites]

@@ -1,0 +1,33 @@
+"""A plan that mixes chunking and recomputation, in words."""
+
+from rich.console import RenderableType
+
+from torchtailor.records.fit import FitRecord
+from torchtailor.report.checkpoint import (
+    budget_summary,
+    conditions_view,
+    recomputation_view,
+    trade_off_view,
+    why_unchanged,
+)
+from torchtailor.report.chunk import regions_view
+from torchtailor.report.plan import plan_heading
+from torchtailor.report.terminal import plain, stack
+
+
+def fit_view(plan: FitRecord) -> RenderableType:
+    changes = [regions_view(plan.rewrites, plan.before.step.model), recomputation_view(plan.recomputation)]
+    return stack(
+        [
+            plan_heading(plan, "plan"),
+            budget_summary(plan, plan.terms),
+            *(
+                changes
+                if any(changes)
+                else [plain(f"Nothing is chunked or recomputed: {why_unchanged(plan)}.")]
+            ),
+            plain("Training calls return only the loss.") if plan.loss_only else None,
+            trade_off_view(plan.trade_offs),
+            conditions_view(plan, plan.terms),
+        ]
+    )
