@@ -71,12 +71,10 @@ _listed_ops: set[str] = set()
 
 
 def _list_fallback_for_each_op() -> None:
-    """Under a dispatch mode or for a subclass, older torch looks a Python kernel up by the op's name.
+    """Under a dispatch mode or for a subclass, torch may look a Python kernel up by the op's name.
 
     A fallback has no entry in that table, but one made for a kernel outlives the kernel's registration.
     """
-    if torch.__version__ >= "2.13":
-        return
     new = set(_C._dispatch_get_all_op_names()) - _listed_ops
     for namespace in {name.partition("::")[0] for name in new}:
         with torch.library._scoped_library(namespace, "IMPL") as library:

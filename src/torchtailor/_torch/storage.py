@@ -76,7 +76,7 @@ def own_storages(tensor: Tensor) -> list[UntypedStorage]:
     """Of a plain or sparse CPU tensor. Any other kind has none of its own that we could have made."""
     with _C.DisableTorchFunction():
         keys = _C._dispatch_keys(tensor)
-        if not tensor.is_cpu or keys.has(_C.DispatchKey.Python):
+        if keys.has(_C.DispatchKey.Python) or not tensor.is_cpu:
             return []
         parts = [tensor] if _C._has_storage(tensor) else dense_parts(tensor) if tensor.is_sparse else []
         return [part.untyped_storage() for part in parts]

@@ -17,6 +17,7 @@ from torchtailor.errors import InputError, TraceError
 from torchtailor.ops.call import tensors_in
 from torchtailor.profiling.gpu_memory import place_on_gpu, state_on_host
 from torchtailor.profiling.isolation import isolated
+from torchtailor.profiling.real_run import fully_sharded
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, describe_modules
 from torchtailor.trace import values
@@ -54,6 +55,11 @@ def _work(trace: Trace) -> int:
 
 def trace_once(step: Step, draw: float = HIGHEST_DRAW) -> Trace:
     """Call it inside `isolated()`. Sizes are the tensors' own, not yet those of a GPU's allocator."""
+    if fully_sharded(step.model):
+        raise InputError(
+            "FSDP keeps this model's weights to itself, so it cannot be estimated. "
+            "Estimate it before fully_shard, or watch it run with tt.Profiler."
+        )
     ledger = Ledger()
     ghosts = Ghosts(ledger, draw=draw)
     stand_ins = StandIns(ghosts.adoptions)

@@ -15,7 +15,7 @@ from torchtailor.trace import values
 
 @contextlib.contextmanager
 def survivors_turned_to_meta() -> Iterator[None]:
-    """For use while automatic collection is off, which keeps the objects made meanwhile apart from the rest."""
+    """For use while automatic collection is off, which keeps new objects apart from the rest."""
     collections = _collections()
     try:
         yield
