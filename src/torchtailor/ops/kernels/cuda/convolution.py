@@ -77,10 +77,12 @@ class _Problem:
 
     @property
     def is_matrix_product(self) -> bool:
-        """It goes to cuBLAS, in either layout."""
+        """It goes to cuBLAS in either layout, unless its planes have an odd length."""
         call = self.call
         is_plain = call["groups"] == 1 and set(call["stride"]) == {1} and not any(call["padding"])
-        return is_plain and math.prod(self.weight.shape[2:]) == 1
+        plane = math.prod(self.data.shape[2:])
+        is_aligned = self.is_channels_last or plane == 1 or plane % 2 == 0
+        return is_plain and is_aligned and math.prod(self.weight.shape[2:]) == 1
 
     @property
     def reads_an_image(self) -> bool:

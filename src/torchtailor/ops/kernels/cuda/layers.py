@@ -49,12 +49,6 @@ def _log_sigmoid(call: Call) -> tuple[Tensor, Tensor]:
     return torch.empty_like(call["self"]), new((0,), call["self"].dtype)
 
 
-@outputs("aten._foreach_pow.ScalarAndTensor")
-def _powers(call: Call) -> list[Tensor]:
-    """Its meta kernel takes the base for a list."""
-    return [torch.pow(call["self"], exponent) for exponent in call["exponent"]]
-
-
 @workspace("aten._softmax_backward_data")
 def _softmax_backward(call: Call) -> int:
     """The product of the gradient and the output is made whole first."""

@@ -32,7 +32,7 @@ class _Stack:
         return _GATES[int(self.call["mode"])]
 
     def reserve(self) -> int:
-        return self.states * self.call["num_layers"] * (self.gates + 2)
+        return self.states * int(self.call["num_layers"]) * (self.gates + 2)
 
     def scratch(self) -> int:
         return self.states * self.gates
