@@ -117,6 +117,13 @@ def test_causal_attention_saves_time_but_not_macs(device):
     assert 0.5 < causal.seconds.total / dense.seconds.total < 0.6
 
 
+def test_the_encoders_fast_path_takes_as_long_as_on_a_real_h200():
+    layer = nn.TransformerEncoderLayer(2048, 16, 8192, batch_first=True, norm_first=True, **HALF)
+    fused = profile(layer, empty(16, 1024, 2048), device="h200")
+    assert "aten._transformer_encoder_layer_fwd" in {op.name for op in fused.ops}
+    assert fused.seconds.total == pytest.approx(2.67e-3, rel=0.1)
+
+
 def test_only_the_bytes_that_are_touched_count():
     table, ids = empty(10**6, 1024), torch.zeros(16, dtype=torch.int64)
     whole = seconds(torch.clone, table)
@@ -167,6 +174,7 @@ def test_times_add_up(device):
     [
         lambda x: x[:0].softmax(-1).sum(0),
         lambda x: x[:, :0] @ x[:0],
+        lambda x: torch._foreach_norm(torch._foreach_pow(2.0, [x, x[0]])),
         lambda x: x[0, 0].softmax(0).cumsum(0).sort(0)[0].amax(0),
         lambda x: functional.layer_norm(x[:0], (8,)),
         lambda x: functional.conv1d(x[None][:0], x[..., None]),

@@ -8,7 +8,8 @@ from torchtailor.errors import InputError
 from torchtailor.hardware.specification import Specification
 
 _PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", "int8")
-_OP_OVERHEAD = 14e-6
+# A server's cores are slower than a desktop's.
+_SERVER_OVERHEAD, _DESKTOP_OVERHEAD = 18e-6, 14e-6
 
 _ENGINEERING = "NVIDIA, via stas00/ml-engineering"
 _LIGHTNING = "NVIDIA, via Lightning's table"
@@ -70,7 +71,7 @@ def _chip(name: str) -> Specification:
         clock=clock * 1e9,
         cache=cache * 2**20,
         link_bandwidth=link * 1e9,
-        op_overhead=_OP_OVERHEAD,
+        op_overhead=_DESKTOP_OVERHEAD if name.startswith("rtx") else _SERVER_OVERHEAD,
         source=source,
     )
 

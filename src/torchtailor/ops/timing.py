@@ -24,6 +24,9 @@ _HOST_WORK: dict[Family | None, float] = {
 _EACH_MORE_LAUNCH, _EACH_LISTED_TENSOR = 0.3, 0.05
 _QUEUE_SHARPNESS = 8
 
+ANY_KIND = "any"
+"""The name of the correction for ops that have none of their own."""
+
 
 class OpTime(NamedTuple):
     seconds: float
@@ -86,7 +89,7 @@ def busy_time(job: Job, kernels: Sequence[Kernel]) -> tuple[float, Bound]:
         "launch": latency,
         "bandwidth": seconds - compute - latency,
     }
-    corrections = (job.device.correction(kind) for kind in calibration_kinds(job, kernels))
+    corrections = (job.device.correction(kind) for kind in (*calibration_kinds(job, kernels), ANY_KIND))
     correction = next(filter(None, corrections), 1.0) if job.device.corrections else 1.0
     return seconds * correction, max(shares, key=shares.__getitem__)
 
@@ -95,8 +98,7 @@ def calibration_kinds(job: Job, kernels: Sequence[Kernel]) -> tuple[str, ...]:
     """The names under which calibration corrects this op, the most particular first."""
     kind, precision = kernels[0].kind, kernels[0].precision
     kind += "" if precision == "float32" else f" in {precision}"
-    # A CPU has a loop of its own for each op. A GPU's ops share theirs.
-    return (kind,) if job.on_gpu else (f"{kind}: {job.name}", kind)
+    return f"{kind}: {job.name}", kind
 
 
 def host_work(job: Job, kernels: Sequence[Kernel]) -> float:

@@ -13,6 +13,7 @@ import torch
 from torchtailor.hardware.calibration import Calibration
 from torchtailor.hardware.local import cpu_name, typical_cpu, typical_gpu
 from torchtailor.hardware.specification import Specification, precision_name
+from torchtailor.ops.timing import ANY_KIND
 from torchtailor.profiling import probes
 from torchtailor.profiling.op_samples import (
     SHORTEST,
@@ -67,18 +68,19 @@ def _calibrate_cpu(threads: int, effort: Effort) -> Calibration:
         torch.set_num_threads(former)
 
 
-def corrections(samples: Sequence[Sample]) -> dict[str, float]:
-    """Measured over predicted time, by kind of op.
+def corrections(samples: Sequence[Sample], *, by_kind: bool) -> dict[str, float]:
+    """Measured over predicted time: for the typical kind of op, and if asked, for each.
 
-    A probe has only a few shapes of each kind, so each ratio is taken halfway to that of all kinds together.
+    A probe has only a few shapes of a kind, so each kind's ratio is taken halfway to the typical one.
     """
-    usable = [sample for sample in samples if min(sample.predicted, sample.measured) > SHORTEST]
-    by_kind: defaultdict[str, list[Sample]] = defaultdict(list)
-    for sample in usable:
-        for kind in sample.kinds:
-            by_kind[kind].append(sample)
-    overall = statistics.median(map(_ratio, by_kind.values())) if by_kind else 1.0
-    return {kind: statistics.geometric_mean((_ratio(by_kind[kind]), overall)) for kind in sorted(by_kind)}
+    groups: defaultdict[str, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        for kind in sample.kinds if min(sample.predicted, sample.measured) > SHORTEST else ():
+            groups[kind].append(sample)
+    ratios = {kind: _ratio(group) for kind, group in sorted(groups.items())}
+    typical = statistics.median(ratios.values() or [1.0])
+    each = {kind: statistics.geometric_mean((ratio, typical)) for kind, ratio in ratios.items() if by_kind}
+    return {ANY_KIND: typical, **each}
 
 
 def _ratio(samples: Sequence[Sample]) -> float:
@@ -109,7 +111,10 @@ class _Bench:
         samples = [
             each for step in self._steps(device) for each in measured_ops(step, device, self.effort.seconds)
         ]
-        result = dataclasses.replace(result, corrections=corrections(samples))
+        # GPUs all run the same kernels, whose constants rest on far more shapes than the probes have.
+        result = dataclasses.replace(
+            result, corrections=corrections(samples, by_kind=device.backend == "cpu")
+        )
         return dataclasses.replace(result, op_overhead=self._op_overhead(result.applied_to(self.typical)))
 
     def _steps(self, device: Specification) -> Iterator[Callable[[], None]]:

@@ -17,8 +17,8 @@ def kernels_of(job: Job) -> list[Kernel]:
         job.counts.family in ("matmul", "convolution", "attention") and not job.counts.macs
     ):
         return BY_FAMILY["copy"](job)
-    named = BY_NAME.get(job.name) if call.op.namespace == "aten" else None
-    if job.is_foreach and job.counts.family != "reduction":
+    named = BY_NAME.get(job.name) if call.op.namespace == "aten" and not job.is_foreach else None
+    if job.is_foreach and job.counts.family not in ("reduction", "matmul"):
         named = BY_FAMILY["pointwise"]
     kernels = (named or BY_FAMILY[job.counts.family])(job)
     return kernels if job.on_gpu else [*kernels, *_page_faults(job)]

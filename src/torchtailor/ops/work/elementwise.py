@@ -83,7 +83,7 @@ def _loop(job: Job, kind: str, steps: float) -> list[Kernel]:
 
 
 def _foreach(job: Job, kind: str, steps: float) -> list[Kernel]:
-    tensors = job.call[0]
+    tensors = next(argument for argument in job.call.args if isinstance(argument, list | tuple))
     if not job.on_gpu:
         return [Kernel(kind, traffic(job.call), max(steps, job.other_flops), launches=len(tensors))]
     elements = sum(tensor.numel() for tensor in tensors)

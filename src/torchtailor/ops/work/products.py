@@ -89,7 +89,8 @@ def _any_product(job: Job) -> list[Kernel]:
     product = Kernel("matmul", traffic(job.call), 0, flops, precision_of(dtype, job.device))
     if not job.other_flops:
         return [product]
-    return [product, Kernel("strided", 4 * job.counts.workspace, job.other_flops * share / 2)]
+    kind, steps = ("pointwise", job.other_flops) if job.on_gpu else ("strided", job.other_flops / 2)
+    return [product, Kernel(kind, 4 * job.counts.workspace, steps * share)]
 
 
 def _unpadded_share(job: Job) -> float:
