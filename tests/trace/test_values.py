@@ -235,3 +235,13 @@ def test_a_table_that_the_model_caches_stays_usable(size):
     model = Custom(lambda self, x: table() @ x)
     tt.estimate(model, torch.ones(size))
     assert model(torch.ones(size)).tolist() == list(range(1, size + 1))
+
+
+def test_values_that_cannot_be_computed_do_not_hide_the_models_error():
+    class Failing(nn.Module):
+        def forward(self, x):
+            picked = torch.ones(2, 1 << 15)[torch.tensor([2])]
+            raise ValueError(f"no use for {picked.shape}")
+
+    with pytest.raises(tt.TailorError, match="no use for"):
+        tt.estimate(Failing(), torch.ones(1))

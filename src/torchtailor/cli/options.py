@@ -14,7 +14,7 @@ from torchtailor.errors import InputError
 from torchtailor.records.files import write_text
 from torchtailor.report.exports import chrome_trace, modules_csv, ops_csv
 from torchtailor.report.page import profile_page
-from torchtailor.sources.request import Request, parse_input
+from torchtailor.sources.request import Request, parse_input, parse_lora, parse_settings
 from torchtailor.units import parse_dtype
 
 if TYPE_CHECKING:
@@ -51,6 +51,22 @@ Device = Annotated[
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the Python code that a Hugging Face model brings.")
 ]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change the config, like num_hidden_layers=4. Repeatable."),
+]
+Attention = Annotated[
+    str | None, Option("--attention", metavar="eager|sdpa", help="Plain or fused. Default: the model's own.")
+]
+Lora = Annotated[
+    str | None,
+    Option(
+        "--lora", metavar="RANK[:TARGETS]", help="Freeze the model and add LoRA, like 16 or 16:all-linear."
+    ),
+]
+Cache = Annotated[
+    int | None, Option(min=1, metavar="N", help="Decode a token, with N tokens in the KV cache.")
+]
 Train = Annotated[bool, Option("--train", help="Forward, backward and the optimizer's step, not inference.")]
 Optimizer = Annotated[
     str | None, Option("--optimizer", metavar="NAME", help="sgd, adam, adamw or any class in torch.optim.")
@@ -86,6 +102,10 @@ class ModelOptions:
     dtype: Dtype = None
     device: Device = None
     trust_remote_code: TrustRemoteCode = False
+    settings: Settings = None
+    attention: Attention = None
+    lora: Lora = None
+    cache: Cache = None
 
     @contextlib.contextmanager
     def step(self, real: bool = False) -> Iterator["Step"]:
@@ -97,6 +117,10 @@ class ModelOptions:
             inputs=tuple(map(parse_input, self.inputs or ())),
             dtype=None if self.dtype is None else parse_dtype(self.dtype),
             trust_remote_code=self.trust_remote_code,
+            settings=parse_settings(self.settings or ()),
+            attention=None if self.attention is None else self.attention.strip().lower(),
+            lora=None if self.lora is None else parse_lora(self.lora),
+            cache=self.cache,
             real=real,
             options=self._keywords(),
         )

@@ -1,14 +1,16 @@
 """From a request to a step: find the model's source, build the model, and give it inputs."""
 
 import contextlib
+import json
 import re
 from collections.abc import Callable
 
 import torch
 
 from torchtailor.errors import InputError
-from torchtailor.sources import diffusion, hub, transformer_inputs, user_code, vision
+from torchtailor.sources import decoding, diffusion, hub, transformer_inputs, user_code, vision
 from torchtailor.sources.inputs import Feed, given_inputs
+from torchtailor.sources.lora import add_lora
 from torchtailor.sources.request import Request, explained
 from torchtailor.sources.step import Step
 from torchtailor.sources.weightless import drop_weights
@@ -39,24 +41,42 @@ def build_step(request: Request) -> Step:
     if request.dtype not in (None, *_WEIGHT_DTYPES):
         raise InputError(f"A model cannot be built in {request.dtype}. Use {', '.join(_WEIGHT_DTYPES)}.")
     source = next(source for pattern, source in _SOURCES.items() if re.fullmatch(pattern, request.model))
-    with torch.random.fork_rng(devices=[]), explained(f"Cannot build {request.model}"):
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        step = source(request)
-        if not request.real:
-            drop_weights(step.model)
-    with explained(f"Cannot make inputs for {request.model}"):
-        _add_inputs(Feed(step, request))
+        with explained(f"Cannot build {request.model}"):
+            step = source(request)
+            if not request.real:
+                drop_weights(step.model)
+        with explained(f"Cannot make inputs for {request.model}"):
+            _add_inputs(Feed(step, request))
+        if request.lora:  # Last, since peft's wrapper hides the signature of forward.
+            with explained(f"Cannot add LoRA to {request.model}"):
+                add_lora(step, request.lora, request.real)
     step.name = request.model
+    step.variations = _variations(request)
     step.options = dict(request.options)
     if autocast := step.options.get("autocast"):
         step.options["autocast"] = getattr(torch, autocast)
     return step
 
 
+def _variations(request: Request) -> list[str]:
+    changes = (
+        *(f"{key}={json.dumps(value)}" for key, value in request.settings.items()),
+        request.attention and f"{request.attention} attention",
+        request.lora and f"LoRA rank {request.lora.rank}",
+        request.cache and f"{request.cache:,} tokens cached",
+    )
+    return [change for change in changes if isinstance(change, str)]
+
+
 def _add_inputs(feed: Feed) -> None:
     step, request = feed.step, feed.request
     if request.inputs:
         given_inputs(feed)
+        return
+    if request.cache:
+        decoding.infer(feed)
         return
     if step.args or step.kwargs:
         return

@@ -1,11 +1,13 @@
 """Models from a diffusers config, and one denoising step's inputs for them."""
 
+import inspect
 from typing import Any
 
 from torchtailor.errors import InputError
 from torchtailor.records.files import Document
 from torchtailor.sources.inputs import Feed
-from torchtailor.sources.request import Request, require
+from torchtailor.sources.request import Request, no_attention_choice, require
+from torchtailor.sources.settings import with_settings
 from torchtailor.sources.step import Step
 from torchtailor.sources.weightless import construct
 
@@ -24,6 +26,11 @@ def from_config(config: Document, request: Request) -> Step:
             f"{config['_class_name']} is not a model in diffusers {diffusers.__version__}. "
             "For a pipeline, name its folder or one of its parts, like unet/config.json."
         )
+    if request.attention:
+        raise no_attention_choice(request)
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    config = with_settings(config, defaults | config, request.settings)
     return Step(construct(lambda: cls.from_config(config), request.real)).cast(request.dtype)
 
 

@@ -9,6 +9,7 @@ from torchtailor.records.files import Document, read_json
 from torchtailor.sources import diffusion, transformer, vision
 from torchtailor.sources.request import Request, require
 from torchtailor.sources.step import Step
+from torchtailor.units import parse_dtype
 
 # A key that only one library writes in its configs.
 _LIBRARIES: dict[str, Callable[[Document, Request], Step]] = {
@@ -19,6 +20,7 @@ _LIBRARIES: dict[str, Callable[[Document, Request], Step]] = {
 # A diffusers pipeline has no config of its own. Its denoiser does most of the work.
 _CONFIG_FILES = ("config.json", "unet/config.json", "transformer/config.json")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<folder>(?:/\w[\w.-]*)*)/?", re.ASCII)
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".onnx", ".gguf")
 _KINDS = (
     "MODEL is a Hugging Face id, folder or config.json, timm:NAME, torchvision:NAME, "
@@ -31,8 +33,23 @@ def from_config(request: Request) -> Step:
     config = read_json(path)
     for key, build in _LIBRARIES.items():
         if isinstance(config.get(key), str):
-            return build(config, request)
+            step = build(config, request)
+            if method := _quantisation(config):
+                step.assumptions.append(
+                    f"The checkpoint is quantised ({method}), but is sized here as if it were not: "
+                    f"its weights as {parse_dtype(step.dtype)}, with no work to unpack them."
+                )
+            return step
     raise InputError(f'{path} is not a model\'s config: it has no "model_type". {_KINDS}')
+
+
+def _quantisation(config: Document) -> str | None:
+    """The method's name. A part of a composite model may be quantised alone."""
+    for part in (config, *config.values()):
+        for key in _QUANTISATION_KEYS if isinstance(part, dict) else ():
+            if isinstance(settings := part.get(key), dict) and settings:
+                return f"{settings.get('quant_method') or key!s:.40}"
+    return None
 
 
 def _find_config(model: str) -> Path:

@@ -1,12 +1,14 @@
 """What the user asked for. No torch, so that a typing mistake is reported at once."""
 
+import ast
 import contextlib
 import dataclasses
 import importlib
+import json
 import math
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +17,9 @@ from torchtailor.units import parse_dtype
 
 _INPUT = re.compile(r"(?:(?P<name>\w+)\s*=)?(?P<shape>[^:=]+)(?::(?P<dtype>[^:]+))?")
 _SEPARATOR = re.compile(r"\s*[xX,*\N{MULTIPLICATION SIGN}]\s*|\s+")
+_LORA = re.compile(r"0*(?P<rank>[1-9][0-9]{0,5})\s*(?::(?P<targets>[\w.,\s-]*\w))?", re.ASCII)
 _MAX_ELEMENTS = 2**50
+_ATTENTION = ("eager", "sdpa")
 
 _INSTALLS = {
     "transformers": "'torchtailor[hf]'",
@@ -23,6 +27,7 @@ _INSTALLS = {
     "timm": "'torchtailor[vision]'",
     "torchvision": "'torchtailor[vision]'",
     "diffusers": "diffusers",
+    "peft": "peft",
 }
 
 
@@ -36,6 +41,14 @@ class InputSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class Lora:
+    """`--lora`. Without targets, peft chooses them."""
+
+    rank: int
+    targets: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Request:
     """A model by name, and how to feed it. `None` leaves a choice to the model's source."""
 
@@ -45,6 +58,12 @@ class Request:
     inputs: tuple[InputSpec, ...] = ()
     dtype: str | None = None
     trust_remote_code: bool = False
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Changes to the config, by dotted key."""
+    attention: str | None = None
+    lora: Lora | None = None
+    cache: int | None = None
+    """Decode, after this many tokens."""
     real: bool = False
     """Allocate random weights and inputs, so that the step can run."""
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -56,6 +75,15 @@ class Request:
         names = [spec.name for spec in self.inputs if spec.name]
         if len(set(names)) < len(names):
             raise InputError(f"--input names {max(names, key=names.count)!r} twice.")
+        if self.attention not in (None, *_ATTENTION):
+            raise InputError(
+                f"--attention is eager or sdpa, not {self.attention!r}. "
+                "On a GPU, sdpa chooses among the fused kernels, flash attention included."
+            )
+        if self.cache and self.train:
+            raise InputError("--cache describes decoding, which is inference. Drop it or --train.")
+        if self.cache and self.inputs:
+            raise InputError("--cache needs inferred inputs. Use --batch and --seq in place of --input.")
 
     @property
     def train(self) -> bool:
@@ -75,6 +103,41 @@ def parse_input(text: str) -> InputSpec:
     if math.prod(map(int, sizes)) > _MAX_ELEMENTS:
         raise InputError(f"--input {text!r} has too many elements for a tensor.")
     return InputSpec(match["name"], tuple(map(int, sizes)), match["dtype"] and parse_dtype(match["dtype"]))
+
+
+def parse_lora(text: str) -> Lora:
+    """Read `RANK[:TARGET,...]`."""
+    if not (match := _LORA.fullmatch(text.strip())):
+        raise InputError(
+            f"Cannot read --lora {text!r}. Give a rank from 1, like 16, 16:all-linear or 16:q_proj,v_proj."
+        )
+    return Lora(int(match["rank"]), tuple((match["targets"] or "").replace(",", " ").split()))
+
+
+def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
+    """Read each `KEY=VALUE`."""
+    settings: dict[str, Any] = {}
+    for text in texts:
+        key, _, value = map(str.strip, text.partition("="))
+        if not value or not re.fullmatch(r"\w+(\.\w+)*", key):
+            raise InputError(f"Cannot read --set {text!r}. Write KEY=VALUE, like num_hidden_layers=4.")
+        if key in settings:
+            raise InputError(f"--set names {key!r} twice.")
+        settings[key] = _parse_value(value)
+    return settings
+
+
+def _parse_value(text: str) -> Any:
+    """JSON, a Python literal, or else a word."""
+    spelling = text.lower() if text.lower() in ("true", "false", "null") else text
+    for parse in (json.loads, lambda literal: json.loads(json.dumps(ast.literal_eval(literal)))):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(spelling)
+    return text
+
+
+def no_attention_choice(request: Request) -> InputError:
+    return InputError(f"{request.model} offers no choice of attention, so --attention does not apply.")
 
 
 def require(package: str, purpose: str) -> ModuleType:

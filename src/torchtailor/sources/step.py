@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torchtailor.records.profile import ProfileRecord
+from torchtailor.units import parse_dtype
 
 Result = TypeVar("Result")
 AnyProfile = TypeVar("AnyProfile", bound=ProfileRecord)
@@ -24,6 +25,8 @@ class Step:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The verbs' keywords: `train`, `optimizer`, `device`..."""
     name: str = ""
+    variations: list[str] = dataclasses.field(default_factory=list)
+    """How the options changed the named model, in a word or two each."""
     assumptions: list[str] = dataclasses.field(default_factory=list)
     """Ways in which this step may differ from the one that the user has in mind."""
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -51,7 +54,7 @@ class Step:
 
     def label(self, profile: AnyProfile) -> AnyProfile:
         """Add to a profile of this step what only its source knows."""
-        model = f"{self.name} ({str(self.dtype).removeprefix('torch.')})"
+        model = f"{self.name} ({', '.join([parse_dtype(self.dtype), *self.variations])})"
         return dataclasses.replace(
             profile,
             step=dataclasses.replace(profile.step, model=model),

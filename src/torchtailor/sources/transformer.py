@@ -10,6 +10,7 @@ import torch
 from torchtailor.errors import InputError
 from torchtailor.records.files import Document
 from torchtailor.sources.request import Request, require
+from torchtailor.sources.settings import check_settings, with_settings
 from torchtailor.sources.step import Step
 from torchtailor.sources.weightless import construct
 from torchtailor.units import parse_dtype, suggestion
@@ -29,6 +30,10 @@ _USUAL_HEADS = (
 def from_config(document: Document, request: Request) -> Step:
     transformers = require("transformers", request.model)
     config = _read_config(transformers, document, request)
+    if request.settings:
+        document = with_settings(document, config, request.settings)
+        config = _parse_config(type(config), document)
+        check_settings(config, request.settings)
     dtype = getattr(torch, request.dtype) if request.dtype else config.dtype or torch.float32
     step = Step(construct(lambda: _instantiate(transformers, config, dtype, request), request.real))
     built, named = type(step.model).__name__, (config.architectures or [None])[0]
@@ -36,8 +41,6 @@ def from_config(document: Document, request: Request) -> Step:
         reason = f"transformers has no {named}" if named else "the config names no architecture"
         step.assumptions.append(f"The model is a {built}, since {reason}.")
     weights = parse_dtype(dtype)
-    if document.get("quantization_config"):
-        step.assumptions.append(f"The checkpoint is quantised, but its weights are sized here as {weights}.")
     if not request.dtype:
         origin = (
             "as the config says" if document.get("dtype") or document.get("torch_dtype") else "by default"
@@ -57,10 +60,14 @@ def _read_config(transformers: Any, document: Document, request: Request) -> Any
             f"transformers {transformers.__version__} knows no model type {model_type!r}."
             f"{suggestion(model_type, transformers.CONFIG_MAPPING.keys())} A newer release may."
         )
+    return _parse_config(transformers.AutoConfig, document)
+
+
+def _parse_config(cls: Any, document: Document) -> Any:
     # transformers reads only plain UTF-8, and only from a file does it apply all its conversions.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(document))
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return cls.from_pretrained(folder, trust_remote_code=False)
 
 
 def _repository(request: Request) -> str:
@@ -70,16 +77,17 @@ def _repository(request: Request) -> str:
 
 def _instantiate(transformers: Any, config: Any, dtype: torch.dtype, request: Request) -> Any:
     named = config.architectures or []
+    choices = {"dtype": dtype, **({"attn_implementation": request.attention} if request.attention else {})}
     remote = getattr(config, "auto_map", {}) if request.trust_remote_code else {}
     autos = [auto for auto in remote if auto.startswith("AutoModel") and hasattr(transformers, auto)]
     if autos:
         auto = max(autos, key=lambda auto: remote[auto].rpartition(".")[2] in named)
-        return getattr(transformers, auto).from_config(config, dtype=dtype, trust_remote_code=True)
+        return getattr(transformers, auto).from_config(config, **choices, trust_remote_code=True)
     for name in named:
         cls: Any = getattr(transformers, name, None)
         if hasattr(cls, "_from_config") and isinstance(config, cls.config_class or ()):
-            return cls._from_config(config, dtype=dtype)
+            return cls._from_config(config, **choices)
     for auto in (getattr(transformers, name) for name in _USUAL_HEADS):
         if type(config) in auto._model_mapping:
-            return auto.from_config(config, dtype=dtype, trust_remote_code=False)
+            return auto.from_config(config, **choices, trust_remote_code=False)
     raise InputError(f'{request.model} does not say which class to build. Add "architectures" to its config.')

@@ -1,30 +1,24 @@
 """Inputs for a transformers model, as its tokenizer or processor would make them, without padding."""
 
-import inspect
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchtailor.errors import InputError
 from torchtailor.sources.inputs import Feed
+from torchtailor.sources.transformer_batch import Batch, Inputs
+from torchtailor.sources.vision_language import with_image
 
-Inputs = dict[str, Any]
-
-_DEFAULT_TOKENS = 512
+_IGNORED_LABEL = -100
 _DEFAULT_DECODED_TOKENS = 128
 _TEN_SECONDS = {"samples": 160_000, "frames": 1_000}
 
 
 def infer(feed: Feed) -> None:
-    model: Any = feed.step.model
-    batch = _Batch(feed, model.get_base_model() if hasattr(model, "get_base_model") else model)
-    if not (make := _MAIN_INPUTS.get(str(batch.model.main_input_name))):
+    batch = _Batch(feed)
+    if not (inputs := main_inputs(feed)):
         return
-    if not (inputs := make(batch)):
-        return
-    batch.add_other_modality(inputs)
+    inputs = batch.with_other_modality(inputs)
     if batch.takes("decoder_input_ids"):
         inputs["decoder_input_ids"] = batch.decoder_tokens(inputs)
     if feed.request.train:
@@ -32,68 +26,14 @@ def infer(feed: Feed) -> None:
     feed.step.kwargs = inputs
 
 
-class _Batch:
-    def __init__(self, feed: Feed, model: Any) -> None:
-        self.feed, self.model, self.config = feed, model, model.config
-        self.size = feed.batch
-        self.head = type(model).__name__
+def main_inputs(feed: Feed) -> Inputs:
+    """Text, images or audio: what an encoder would take."""
+    batch = _Batch(feed)
+    make = _MAIN_INPUTS.get(str(batch.model.main_input_name))
+    return make(batch) if make else {}
 
-    def takes(self, name: str) -> bool:
-        return name in inspect.signature(self.model.forward).parameters
 
-    def setting(self, *names: str, part: str = "", default: Any = None) -> Any:
-        """The first of these settings that the config has, looking first in sub-configs for `part`."""
-        configs = sorted(_configs(self.config), key=lambda named: not re.search(part, named[0]))
-        values = (getattr(config, name, None) for _, config in configs for name in names)
-        return next((value for value in values if value is not None), default)
-
-    def tokens(self, *shape: int) -> Tensor:
-        """Ids of ordinary tokens: a special one may stand for padding or an image."""
-        special = {
-            token
-            for _, config in _configs(self.config)
-            for name, value in vars(config).items()
-            if name.endswith(("token_id", "token_index", "_index"))
-            for token in (value if isinstance(value, list) else [value])
-            if isinstance(token, int)
-        }
-        vocabulary = self.setting("vocab_size", part="text|decoder", default=256)
-        ordinary = [token for token in range(min(vocabulary, 256)) if token not in special]
-        return self.feed.cycle(ordinary or [0], *shape)
-
-    def length(self, default: int) -> int:
-        limit = self.setting(
-            "max_target_positions", "max_position_embeddings", part="text|decoder", default=0
-        )
-        length = self.feed.seq(min(default, limit) if limit > 0 else default)
-        if 0 < limit < length:
-            tables = (module for module in self.model.modules() if isinstance(module, nn.Embedding))
-            vocabulary = self.setting("vocab_size", part="text|decoder")
-            if any(
-                limit <= table.num_embeddings <= limit + 2
-                for table in tables
-                if len(table.weight) != vocabulary
-            ):
-                raise InputError(
-                    f"{self.head} has embeddings for {limit} positions. Use --seq {limit} or less."
-                )
-            self.feed.step.notes.append(f"Warning: the model was made for at most {limit} tokens.")
-        return length
-
-    def text(self) -> Inputs:
-        choices = [2] if self.head.endswith("ForMultipleChoice") else []
-        ids = self.tokens(self.size, *choices, self.length(_DEFAULT_TOKENS))
-        end = self.setting("eos_token_id")
-        if self.config.is_encoder_decoder and "Classification" in self.head and isinstance(end, int):
-            ids[..., -1] = end  # They classify the state at this token.
-        mask = {"attention_mask": self.feed.filled(1, *ids.shape)} if self.takes("attention_mask") else {}
-        return {"input_ids": ids, **mask}
-
-    def picture(self) -> tuple[int, ...]:
-        size = self.setting("image_size", "img_size", part="vision|encoder", default=224)
-        channels = self.setting("num_channels", "in_channels", part="vision|encoder", default=3)
-        return (channels, size, size) if isinstance(size, int) else (channels, size[0], size[-1])
-
+class _Batch(Batch):
     def images(self) -> Inputs:
         frames = self.setting("num_frames", "frames_per_clip")
         clip = [self.feed.seq(frames)] if frames and "ForImage" not in self.head else []
@@ -125,15 +65,18 @@ class _Batch:
         make = next((make for task, make in tasks.items() if re.search(task, self.head)), None)
         return {"inputs": next(iter(make().values()))} if make else {}
 
-    def add_other_modality(self, inputs: Inputs) -> None:
-        if not (self.takes("input_ids") and self.takes("pixel_values")):
-            return
-        if "input_ids" not in inputs:
-            inputs |= self.text()
-        elif self.model.can_generate() or self.setting("image_token_id", "image_token_index"):
-            self.feed.step.assumptions.append("The input is text alone, so the vision encoder does not run.")
-        else:
-            inputs |= self.images()
+    def with_other_modality(self, inputs: Inputs) -> Inputs:
+        if not self.takes("input_ids"):
+            return inputs
+        if "input_ids" in inputs and self.takes("input_features") and self.model.can_generate():
+            self.feed.step.assumptions.append("The input has no audio, so the audio encoder does not run.")
+        if not self.takes("pixel_values"):
+            return inputs
+        if self.setting("image_token_id", "image_token_index") is not None or (
+            "input_ids" in inputs and self.model.can_generate()
+        ):
+            return with_image(self) or inputs | self.text()
+        return inputs | (self.images() if "input_ids" in inputs else self.text())
 
     def decoder_tokens(self, inputs: Inputs) -> Tensor:
         if "input_ids" in inputs:
@@ -153,7 +96,12 @@ class _Batch:
 
     def token_labels(self, inputs: Inputs) -> Inputs:
         ids = inputs.get("decoder_input_ids", inputs.get("input_ids", inputs.get("inputs")))
-        return {} if ids is None else {"labels": ids.clone()}
+        if ids is None:
+            return {}
+        if self.codebooks > 1:
+            return {"labels": ids.unflatten(0, (self.size, -1)).mT.contiguous()}
+        placeholder = self.setting("image_token_id", "image_token_index", default=-1)
+        return {"labels": ids.masked_fill(ids == placeholder, _IGNORED_LABEL)}
 
     def class_labels(self, inputs: Inputs) -> Inputs:
         classes = self.config.num_labels
@@ -176,13 +124,6 @@ class _Batch:
             ("frames", "input_features") if "input_features" in inputs else ("samples", "input_values")
         )
         return {"labels": self.tokens(self.size, max(150 * inputs[audio].shape[1] // _TEN_SECONDS[unit], 1))}
-
-
-def _configs(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    yield path, config
-    for name in getattr(config, "sub_configs", ()):
-        if (part := getattr(config, name, None)) is not None:
-            yield from _configs(part, f"{path}.{name}")
 
 
 _MAIN_INPUTS: dict[str, Callable[[_Batch], Inputs]] = {

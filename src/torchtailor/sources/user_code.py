@@ -23,6 +23,7 @@ from torchtailor.units import suggestion
 
 
 def from_file(request: Request) -> Step:
+    _refuse_config_options(request)
     file, _, factory = request.model.rpartition(":")
     if not file.endswith(".py") or not factory:
         example = f"{request.model.rstrip(':')}:build"
@@ -40,6 +41,7 @@ def from_file(request: Request) -> Step:
 
 
 def from_module(request: Request) -> Step:
+    _refuse_config_options(request)
     name, _, factory = request.model.partition(":")
     _put_on_path(Path.cwd())
     with explained(f"Cannot import {name}"):
@@ -48,6 +50,7 @@ def from_module(request: Request) -> Step:
 
 
 def from_exported(request: Request) -> Step:
+    _refuse_config_options(request)
     path = _existing(request.model)
     if request.batch or request.seq or request.dtype:
         raise InputError(
@@ -63,6 +66,12 @@ def from_exported(request: Request) -> Step:
     if request.train:
         step.assumptions.append("Dropout and normalisation keep the mode in which the program was exported.")
     return step
+
+
+def _refuse_config_options(request: Request) -> None:
+    if request.settings or request.attention:
+        option = "--set" if request.settings else "--attention"
+        raise InputError(f"{option} changes a config, and {request.model} has none. Change its code instead.")
 
 
 def _is_exported_program(path: Path) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torchtailor.errors import InputError
 from torchtailor.records.files import Document
 from torchtailor.sources.inputs import Feed
-from torchtailor.sources.request import Request, require
+from torchtailor.sources.request import Request, no_attention_choice, require
 from torchtailor.sources.step import Step
 from torchtailor.sources.weightless import construct
 from torchtailor.units import suggestion
@@ -35,8 +35,23 @@ def _create_timm(name: str, request: Request, **settings: Any) -> Step:
     if not timm.is_model(name):
         close = suggestion(name, timm.list_models())
         raise InputError(f"timm has no model {name!r}.{close} timm.list_models() names them all.")
+    settings |= _keywords(request)
     model = construct(lambda: timm.create_model(name, pretrained=False, **settings), request.real)
+    if request.attention:
+        switches = [module for module in model.modules() if hasattr(module, "fused_attn")]
+        if not switches:
+            raise no_attention_choice(request)
+        for module in switches:
+            module.fused_attn = request.attention == "sdpa"
     return Step(model).cast(request.dtype)
+
+
+def _keywords(request: Request) -> dict[str, Any]:
+    """These libraries' configs are their constructors' keywords."""
+    for key in request.settings:
+        if key.startswith(("pretrained", "weights", "checkpoint")):
+            raise InputError(f"--set {key} would load weights, which do not change what a step costs.")
+    return dict(request.settings)
 
 
 def infer_timm(feed: Feed) -> None:
@@ -54,11 +69,13 @@ def from_torchvision(request: Request) -> Step:
     if name not in models.list_models():
         close = suggestion(name, models.list_models())
         raise InputError(f"torchvision has no model {name!r}.{close} Its list_models() names them all.")
+    if request.attention:
+        raise no_attention_choice(request)
     builder = models.get_model_builder(name)
     # Detection and segmentation models would download a backbone.
     unloaded = dict.fromkeys({"weights", "weights_backbone"} & inspect.signature(builder).parameters.keys())
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        model = construct(lambda: builder(**unloaded), request.real)
+        model = construct(lambda: builder(**unloaded, **_keywords(request)), request.real)
     # As timm does, the model carries the size that its first weights were trained at.
     preset = next(iter(models.get_model_weights(name))).transforms()
     model.trained_size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None)

@@ -190,6 +190,10 @@ def release(storages: list[UntypedStorage]) -> None:
             if recipe is None or recipe.guesses or recipe.largest > allowance:
                 continue
             allowance -= recipe.largest
-            if not supply_data(storage, private_copy(recipe.settle())):
+            try:
+                data = private_copy(recipe.settle())
+            except (RuntimeError, IndexError):  # the step's own error, if it has one, says more
+                continue
+            if not supply_data(storage, data):
                 continue
         delattr(storage, _CONTENTS)
