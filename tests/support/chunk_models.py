@@ -37,7 +37,7 @@ def randomised(model):
     """Layers that start at zero would hide errors."""
     with torch.no_grad():
         for weight in model.parameters():
-            if not weight.any():
+            if not (weight.is_meta or weight.any()):
                 weight.normal_(std=weight.shape[-1] ** -0.5)
     return model.eval()
 

@@ -193,3 +193,32 @@ def test_a_damaged_plan_is_refused(case):
 def test_bad_options(options):
     with pytest.raises(tt.TailorError):
         tt.chunk(mlp(), torch.randn(4, 8), **options)
+
+
+class Leaving(nn.Module):
+    """Its branch keeps it out of a graph."""
+
+    def forward(self, x, flag):
+        self.left = x.mean() if flag.all() else x.amax()
+        return x * getattr(self, "given", 1)
+
+
+CHANNELS = {
+    "reads": lambda m, x, flag: m.up(m.child(x, flag)).tanh().sum(-1) + getattr(m.child, "left", 0),
+    "writes": lambda m, x, flag: setattr(m.child, "given", x) or m.up(m.child(x, flag)).tanh().sum(-1),
+}
+
+
+@pytest.mark.parametrize("name", CHANNELS)
+def test_a_module_that_shares_attributes_with_an_opaque_one_is_refused(name):
+    model = Function(CHANNELS[name], child=Leaving(), up=nn.Linear(8, 256))
+    args = torch.randn(400, 8), torch.tensor(True)
+    with pytest.raises(tt.BudgetError, match=r"child\.(left|given)"):
+        tt.chunk(model, args, budget=share_of(0.3, model, args))
+
+
+def test_an_opaque_module_may_keep_state_of_its_own():
+    model = Function(
+        lambda m, x, flag: m.up(m.child(x, flag)).tanh().sum(-1), child=Leaving(), up=nn.Linear(8, 256)
+    )
+    checked_plan(model, (torch.randn(400, 8), torch.tensor(True)), budget=0.3)

@@ -3,34 +3,31 @@
 import functools
 import operator
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from torchtailor._torch.export import BOOKKEEPING
 from torchtailor._torch.hooks import drop_hooks, is_hooked
 from torchtailor._torch.module_tables import TENSOR_TABLES
 from torchtailor.graph.export import Exported, ExportError, export
 from torchtailor.graph.state import model_tensors
 from torchtailor.graph.structure import build
 from torchtailor.passes.call_key import Modes
+from torchtailor.passes.chunk.channels import forbid, is_inside, require_no_channel
 from torchtailor.passes.chunk.loss_only import loss_only
 from torchtailor.passes.chunk.opaque import ChildCall, Stubs, calling_into, marker, run_child
 from torchtailor.passes.chunk.program import Program
+from torchtailor.passes.chunk.sameness import code_of
 from torchtailor.passes.chunk.scene import Scene
-from torchtailor.passes.chunk.survey import Outline, Seen, Spec
-from torchtailor.passes.switchboard import bare, users_forward
+from torchtailor.passes.chunk.survey import Outline, Seen, output_shapes
+from torchtailor.passes.switchboard import bare
 from torchtailor.passes.twin import wrap_forward
 from torchtailor.profiling.isolation import random_state_kept
-
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
-_CODE = (FunctionType, type(len), type, functools.partial)
 
 
 class Request(NamedTuple):
@@ -54,7 +51,7 @@ class Request(NamedTuple):
     ) -> "Request":
         """Submodules with hooks are opaque too, since a graph would drop what hooks do on the side."""
         hooked = (path for path, each in module.named_modules() if path and is_hooked(each))
-        return cls(*call, tuple(sorted({*opaque, *hooked})), loss_only, _code_of(module))
+        return cls(*call, tuple(sorted({*opaque, *hooked})), loss_only, code_of(module))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +77,9 @@ def capture(module: nn.Module, request: Request, seen: Seen | None) -> Captured:
     """`seen` is needed if there are opaque submodules. Raises `ExportError`."""
     if found := known(request):
         return found
-    expected = [(path, _result(call)) for path, call in opaque_calls(seen, request.opaque)] if seen else []
     # A new thread has none of the caller's modes, hooks on saved tensors, profilers and traces.
     with ThreadPoolExecutor(1) as thread:
-        captured = thread.submit(_export, bare(module), request, Stubs(expected, request.device)).result()
+        captured = thread.submit(_export, bare(module), request, seen if request.opaque else None).result()
     _IN_USE.add(captured)
     return captured
 
@@ -106,8 +102,11 @@ def _result(call: Seen) -> Outline:
     return call.result
 
 
-def _export(copy: nn.Module, request: Request, stubs: Stubs) -> Captured:
+def _export(copy: nn.Module, request: Request, seen: Seen | None) -> Captured:
+    expected = [(path, _result(call)) for path, call in opaque_calls(seen, request.opaque)] if seen else []
+    stubs = Stubs(expected, request.device)
     _prepare(copy, request, stubs)
+    changed = _close_channels(copy, request.opaque, seen) if seen else []
     (args, keywords), _ = build(
         request.arguments.structure, [s.make("meta") for s in request.arguments.specs]
     )
@@ -120,6 +119,7 @@ def _export(copy: nn.Module, request: Request, stubs: Stubs) -> Captured:
             )
     if any("lift_fresh" not in str(user.target) for node in exported.constants for user in node.users):
         raise ExportError("it reads a tensor that is neither its own nor an argument")
+    require_no_channel(exported, request.opaque, changed)
     graph_module = exported.graph_module
     calls = graph_module.graph.find_nodes(op="call_function", target=marker())
     scene = Scene(graph_module.graph, graph_module, calls).read_storages()
@@ -147,6 +147,25 @@ def _prepare(copy: nn.Module, request: Request, stubs: Stubs) -> None:
     stubs.activate()
 
 
+def _close_channels(copy: nn.Module, opaque: Sequence[str], seen: Seen) -> list[tuple[str, str]]:
+    """Returns the attributes that change and that the graph must therefore assign itself."""
+    paths, changed = {id(module): path for path, module in seen.module.named_modules()}, []
+    for module, attribute, in_place in seen.changes:
+        if (path := paths.get(id(module))) is not None and (in_place or is_inside(path, opaque)):
+            forbid(copy.get_submodule(path), path, attribute)
+        elif path is not None:
+            changed.append((path, attribute))
+
+    def checked(_: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if output_shapes(output) != seen.output_shapes:
+            raise ExportError("its output depends on what its submodules do on the side")
+        return output
+
+    wrap_forward(copy, checked)
+    return changed
+
+
 def _on_meta(tensor: Tensor) -> Tensor:
     if (
         type(tensor) not in (Tensor, nn.Parameter)
@@ -170,52 +189,3 @@ def _call_children(module: nn.Module, *, recompile: bool) -> None:
             node.target = run_child
         if recompile:
             module.recompile()
-
-
-def _code_of(root: nn.Module) -> Hashable:
-    """All that a graph bakes in: classes, functions, settings, and the layouts and ties of the weights."""
-    described: dict[int, Hashable] = {id(module): path for path, module in root.named_modules()}
-
-    def describe(value: Any, depth: int) -> Hashable:
-        if isinstance(value, _PLAIN):
-            return type(value), value
-        if id(value) not in described:
-            described[id(value)] = (
-                (len(described), Spec.of(value)) if _is_dense(value) else parts(value, depth)
-            )
-        return described[id(value)]
-
-    def parts(value: Any, depth: int) -> Hashable:
-        if isinstance(value, MethodType):
-            return value.__func__
-        if isinstance(value, _CODE):
-            return value
-        items = value.items() if isinstance(value, dict) else getattr(value, "__dict__", {}).items()
-        items = enumerate(value) if isinstance(value, (list, tuple, set)) else items
-        return type(value), tuple((key, describe(item, depth - 1)) for key, item in items) if depth else id(
-            value
-        )
-
-    return tuple(
-        (
-            path,
-            type(module),
-            describe(users_forward(module), 1),
-            *((name, describe(value, 3)) for name, value in _own(module)),
-        )
-        for path, module in root.named_modules(remove_duplicate=False)
-    )
-
-
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
-
-
-def _own(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    state = vars(module)
-    yield from ((name, state[name]) for name in state if name not in BOOKKEEPING and name not in _IGNORED)
-    for table in TENSOR_TABLES[:2]:
-        yield from state[table].items()
-
-
-_IGNORED = ("forward", "_is_hf_initialized")

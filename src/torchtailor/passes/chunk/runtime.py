@@ -25,7 +25,7 @@ from torchtailor.passes.chunk.regions import rebuilt
 from torchtailor.passes.chunk.savings import Savings
 from torchtailor.passes.chunk.survey import Outline, Survey, flatten_call, survey_call
 from torchtailor.passes.progress import Progress
-from torchtailor.passes.switchboard import Wrappers, bare, is_guarded
+from torchtailor.passes.switchboard import Wrappers, bare, is_guarded, wrapped
 from torchtailor.passes.twin import Wrapper
 from torchtailor.records.chunk import Recipe, Region, Rewrite
 from torchtailor.units import format_bytes
@@ -76,6 +76,9 @@ class Chunked:
             return prepared.captured.run(prepared.program, module, args, kwargs)
         return forward(*args, **kwargs)
 
+    def _stripped(self, module: nn.Module) -> nn.Module:
+        return wrapped(module, {"": [stripping.loss_only]}) if self.loss_only else module
+
     def _name(self, module: nn.Module) -> str:
         return f"Module {self.path!r}" if self.path else type(module).__name__
 
@@ -107,7 +110,9 @@ class Chunked:
         allowance = recipe.allowance + max(recipe.input_bytes - request.arguments.nbytes, 0)
         if request.modes.train != train and not (is_planned or is_guarded()):
             return _Prepared(request, None)  # a call from outside the model, in another mode
-        surveyed = functools.cache(lambda: survey_call(module, *call, request.modes, self.device))
+        surveyed = functools.cache(
+            lambda: survey_call(self._stripped(module), *call, request.modes, self.device)
+        )
         if not (is_planned or train) and max(surveyed().levels) - surveyed().levels[0] <= allowance:
             return _Prepared(request, None)
         try:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from torchtailor.passes.chunk.loop import Item, Loop
+from torchtailor.passes.chunk.loop import Cutting, Item, Loop
 from torchtailor.passes.chunk.meter import Meter
 from torchtailor.passes.chunk.regions import Candidate, candidates, even_step, overhead, piece_bytes, windows
-from torchtailor.passes.chunk.scene import Scene
+from torchtailor.passes.chunk.scene import Scene, dense_bytes
 from torchtailor.passes.chunk.timeline import Timeline, around, spliced
 from torchtailor.records.chunk import Region
 
@@ -22,8 +22,8 @@ _DEEPEST = 2
 _NESTING_SHRINKS_BY = 8
 _MEASURED = 3
 _SIZINGS = 4
-# What it is taken to cost, as a share of its time, to chunk an op later that a region leaves too high.
-_LEFT_OVER = 0.15
+# To chunk an op later that a region leaves too high costs a share of its time, and passes over its result.
+_LEFT_OVER, _LEFT_OVER_PASSES = 0.15, 6
 
 
 class Solution(NamedTuple):
@@ -120,33 +120,40 @@ class Search:
         return best and self._enlarged(best, target)
 
     def _judge(self, timeline: Timeline, candidate: Candidate, target: int) -> _Option:
-        place, cutting, device = candidate.place, candidate.cutting, self._meter.device
-        loop = timeline.loop(cutting, place.last)
+        first, last, device = candidate.place.first, candidate.place.last, self._meter.device
+        loop = timeline.loop(candidate.cutting, last)
         items = around(loop)
-        levels = dict(zip(items, timeline.levels_with(place.first, place.last, items), strict=True))
+        levels = dict(zip(items, timeline.levels_with(first, last, items), strict=True))
         fixed = levels.pop(loop)
+        step, pieces, held = self._guess(candidate.cutting, fixed, target)
+        level = max(fixed + held, target)
+        others = (*timeline.levels[:first], *levels.values(), *timeline.levels[last + 1 :])
+        excess = sum(each - level for each in others if each > level)
+        former = zip(timeline.items[first : last + 1], timeline.levels[first:], strict=False)
+        left_over = self._to_chunk(levels.items(), level) - self._to_chunk(former, level)
+        seconds = overhead(candidate.cutting, pieces, device.op_overhead, device.bandwidth)
+        return _Option(
+            candidate, dataclasses.replace(loop, step=step), fixed, level, excess, seconds, left_over
+        )
+
+    def _guess(self, cutting: Cutting, fixed: int, target: int) -> tuple[int, int, int]:
+        """The length of a piece, how many pieces there are with inner ones, and the bytes that one holds."""
         shrinking, constant = piece_bytes(cutting, self._scratch)
         room, unit = self._room(fixed, target) - constant, max(shrinking / cutting.size, 1)
+        if unit > room and self._may_nest(fixed, unit, target):
+            pieces = int(cutting.size * 2 * unit / max(room, 1))
+            return 1, pieces, constant + int(max(unit / _NESTING_SHRINKS_BY, room))
         step = even_step(cutting.size, room / unit)
-        nests = unit > room and self._may_nest(fixed, unit, target)
-        least = fixed + constant + int(max(unit / _NESTING_SHRINKS_BY, room) if nests else unit * step)
-        pieces = math.ceil(cutting.size / step) * (2 * unit / max(room, 1) if nests else 1)
-        level = max(least, target)
-        outside = (*timeline.levels[: place.first], *timeline.levels[place.last + 1 :])
-        excess = sum(each - level for each in (*outside, *levels.values()) if each > level)
-        solved = sum(self._seconds[node] for node in cutting.inside)
-        high = sum(self._seconds[item] for item, each in levels.items() if each > level)  # type: ignore[index]
-        was_high = sum(
-            self._seconds[item]  # type: ignore[index]
-            for item, each in zip(
-                timeline.items[place.first : place.last + 1], timeline.levels[place.first :], strict=False
-            )
-            if each > level
-        )
-        seconds = overhead(cutting, int(pieces), device.op_overhead, device.bandwidth)
-        loop = dataclasses.replace(loop, step=step)
-        return _Option(
-            candidate, loop, fixed, level, excess, seconds, _LEFT_OVER * (high - min(was_high, solved + high))
+        return step, math.ceil(cutting.size / step), constant + int(unit * step)
+
+    def _to_chunk(self, levels: Iterable[tuple[Any, int]], level: int) -> float:
+        """The seconds that it may cost to give each op above `level` a loop of its own."""
+        device = self._meter.device
+        return sum(
+            _LEFT_OVER * self._seconds[node]
+            + _LEFT_OVER_PASSES * (dense_bytes(node) / device.bandwidth + 4 * device.op_overhead)
+            for node, held in levels
+            if held > level and node in self._scene.nbytes
         )
 
     def _may_nest(self, fixed: int, unit: float, target: int) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from torchtailor._torch.autograd import running_node
 from torchtailor._torch.dispatch import current_handler
@@ -18,10 +19,12 @@ from torchtailor.graph.structure import Flat, Structure, flatten
 from torchtailor.hardware.devices import Device
 from torchtailor.passes.call_key import Modes, StepAsCalled, modes_now
 from torchtailor.passes.chunk import loss_only as stripping
+from torchtailor.passes.chunk.channels import Change, StateWatch
 from torchtailor.passes.twin import twin, wrap_forward
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.step import Step, default_loss
 from torchtailor.profiling.summary import Trace
+from torchtailor.trace.nesting import tensors_inside
 
 
 class Spec(NamedTuple):
@@ -76,6 +79,10 @@ def flatten_call(args: Any, kwargs: Any) -> Flat:
     return flatten((tuple(args), tuple(kwargs.items())))
 
 
+def output_shapes(output: Any) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in tensors_inside(output) if not tensor.is_nested)
+
+
 @dataclass(eq=False)
 class Seen:
     """One call. A module with hooks is seen twice: around them, and inside."""
@@ -92,6 +99,9 @@ class Seen:
     """The output and the arguments' objects as they are afterwards, with the tensors that are new."""
     result_bytes: int = 0
     """Of the new tensors' elements. A view may keep much more alive."""
+    output_shapes: tuple[torch.Size, ...] = ()
+    changes: list[Change] = field(default_factory=list)
+    """The attributes that change anywhere in the forward pass. All its calls share the list."""
     children: list["Seen"] = field(default_factory=list)
 
     def walk(self) -> Iterator["Seen"]:
@@ -141,7 +151,8 @@ class _Forward(nn.Module):
         self.module, self.gradients = module, gradients
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.set_grad_enabled(self.gradients):
+        # The caller may be inside a checkpoint, which counts the tensors that it is asked to save.
+        with torch.set_grad_enabled(self.gradients), saved_tensors_hooks(Tensor.detach, Tensor.detach):
             return self.module.forward(*args, **kwargs)
 
 
@@ -157,9 +168,13 @@ class _Watcher:
             if running_node() is not None:  # a checkpoint's recomputation
                 return forward(*args, **kwargs)
             depth = self._enter(path, original, module, args, kwargs)
+            state = None if path else StateWatch(module)
             try:
                 output = forward(*args, **kwargs)
                 self._exit(depth, output)
+                for slot, in_place in state.changes() if state else ():
+                    change = Change(original.get_submodule(slot.module), slot.attribute, in_place)
+                    self._stack[depth][0].changes.append(change)
             finally:
                 del self._stack[depth:]
             return output
@@ -187,6 +202,7 @@ class _Watcher:
         )
         if self._stack:
             self._stack[-1][0].children.append(seen)
+            seen.changes = self._stack[-1][0].changes
         else:
             self.roots.append((recorder.ledger, seen))
         self._stack.append((seen, flat))
@@ -196,6 +212,7 @@ class _Watcher:
         (seen, flat), (events, ops) = self._stack[depth], _position()
         seen.events, seen.ops = range(seen.events.start, events), range(seen.ops.start, ops)
         seen.result = Outline.of(flatten(output, flat.tensors, flat.objects), skip=len(flat.tensors))
+        seen.output_shapes = output_shapes(output)
         specs = seen.result.specs if seen.result else ()
         seen.result_bytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 

@@ -57,7 +57,7 @@ class Chunker:
     def ladder(self) -> Iterator[tuple[Rewrite, ...]]:
         """Ever more of the model in loops, with small pieces. The first rung is a language model's head."""
         needs = self._needs()
-        known = set()
+        known: set[tuple[object, ...]] = set()
         for threshold in _thresholds(needs, self._transient):
             rewrites = self._rewrites(tuple(n for n in needs if n.nbytes >= threshold), self.smallest_piece)
             if (shape := _shape_of(rewrites)) and shape not in known:
