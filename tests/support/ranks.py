@@ -3,7 +3,6 @@
 import datetime
 import multiprocessing
 import os
-import pickle
 import sys
 import tempfile
 import time
@@ -13,12 +12,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+_FAILED = "It failed on rank 0."
 
-def on_ranks(world, cases, seconds=900):
-    """`{name: [its result on each rank]}` for `{name: (function, *arguments)}`, all in one set of processes.
 
-    A case that raises has a `Failure` for its result.
-    """
+def run_on_ranks(world, cases, seconds=900):
+    """Run each of `{name: (function, *arguments)}` in one set of processes, and fail with all that went wrong."""
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("spawn")
         processes = [
@@ -34,21 +32,9 @@ def on_ranks(world, cases, seconds=900):
             for process in processes:
                 if process.is_alive():
                     process.kill()
-        files = [Path(folder, str(rank)) for rank in range(world)]
-        results = [pickle.loads(file.read_bytes()) if file.exists() else {} for file in files]
-    return {
-        name: [own.get(name, Failure("The rank did not get this far.")) for own in results] for name in cases
-    }
-
-
-class Failure(str):
-    __slots__ = ()
-
-
-def succeeded(results):
-    for result in results:
-        assert not isinstance(result, Failure), result
-    return results
+        failures = [file.read_text() for file in sorted(Path(folder).glob("failure-*"))]
+    assert not failures, "\n".join(failures)
+    assert [process.exitcode for process in processes] == [0] * world
 
 
 def _main(rank, world, cases, folder):
@@ -57,25 +43,31 @@ def _main(rank, world, cases, folder):
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=180)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=world, rank=rank)
-    results = {}
-    for name, (function, *arguments) in cases.items():
+    for number, (name, (function, *arguments)) in enumerate(cases.items()):
         torch.manual_seed(0)
         try:
-            results[name] = function(*arguments)
-        except Exception:
-            results[name] = Failure(traceback.format_exc())
-        Path(folder, str(rank)).write_bytes(pickle.dumps(results))
+            function(*arguments)
+        except BaseException:  # pytest's own failures are no `Exception`
+            Path(folder, f"failure-{number}-{rank}").write_text(
+                f"{name}, rank {rank}: {traceback.format_exc()}"
+            )
         dist.barrier()
     dist.destroy_process_group()
 
 
 def from_first(make):
     """What `make()` returns on rank 0."""
-    box = [Failure()]
+    box = [_FAILED]
     try:
         if dist.get_rank() == 0:
             box = [make()]
     finally:
         dist.broadcast_object_list(box)
-    assert not isinstance(box[0], Failure), "It failed on rank 0."
+    assert not isinstance(box[0], str), box[0]
     return box[0]
+
+
+def from_all(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

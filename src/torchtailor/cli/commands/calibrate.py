@@ -1,3 +1,4 @@
+import os
 import re
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +23,7 @@ Where = Annotated[
 
 
 def calibrate(device: Where = None) -> None:
-    """Measure this machine's speed, so that times predicted for it are closer."""
+    """Measure this machine's speed, so that times predicted for it are closer. Under torchrun, its links."""
     name = device and device.strip().lower()
     if name is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
         raise InputError(f"Only this machine can be calibrated: give cpu, cuda or cuda:N, not {device!r}.")
@@ -34,11 +35,44 @@ def calibrate(device: Where = None) -> None:
 
     where = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     prepare_folder()
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        _calibrate_links(where.type)
+        return
     tell(f"Measuring {where} for under a minute. Keep the machine idle meanwhile.")
     calibrations = measure_machine(where)
     path = store(calibrations)
     note = plain(f"Saved in {path}. It applies to --device {where}.")
     display(stack([*(_view(calibration, where.type) for calibration in calibrations), note]))
+
+
+def _calibrate_links(backend: str) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from torchtailor.hardware.devices import resolve_device
+    from torchtailor.hardware.links import network_of, store_network
+    from torchtailor.profiling.calibrate_links import measure_network
+
+    if missing := [name for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR") if name not in os.environ]:
+        raise InputError(f"WORLD_SIZE is set but {missing[0]} is not. Use torchrun, or unset WORLD_SIZE.")
+    local_rank = int(os.environ["LOCAL_RANK"])
+    place = torch.device(backend, local_rank if backend == "cuda" else None)
+    device = resolve_device(None, place)
+    if backend == "cuda":
+        torch.cuda.set_device(place)
+    dist.init_process_group("nccl" if backend == "cuda" else "gloo")
+    try:
+        network = measure_network(place, network_of(device))
+    finally:
+        dist.destroy_process_group()
+    if local_rank == 0:
+        table = columns("Links", "latency", "bandwidth")
+        is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
+        between = "between nodes" + " (not measured)" * is_one_node
+        for name, link in (("within a node", network.within), (between, network.between)):
+            table.add_row(name, format_seconds(link.latency), format_count(link.bandwidth, "B/s"))
+        note = f"Saved in {store_network(device, network)}. It applies to sharding on {device.name}."
+        display(stack([table, plain(note)]))
 
 
 def _view(calibration: "Calibration", backend: str) -> "RenderableType":

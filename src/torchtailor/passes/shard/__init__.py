@@ -1,9 +1,11 @@
 """`shard`: spreading a model over a mesh of devices."""
 
+import contextlib
 import dataclasses
+import gc
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,9 +110,10 @@ def plan_step(
     switches = bool(loss_only), bool(per_rank_batch), may_recompute
     meshes = meshes_of(mesh, network.node_size, pins)
     settings = [Setting(shape, network.along(shape), limit, *switches, float(time_limit)) for shape in meshes]
-    before = summarise(trace_step(_on_one_device(step, settings[0])))
-    capture = Capture(step, settings[0], home_of(step.model, (step.args, step.kwargs)))
-    best = best_candidate(capture, settings, pins, optimizer_of(step, before))
+    with _without_collections():
+        before = summarise(trace_step(_on_one_device(step, settings[0])))
+        capture = Capture(step, settings[0], home_of(step.model, (step.args, step.kwargs)))
+        best = best_candidate(capture, settings, pins, optimizer_of(step, before))
     terms = terms_of(step, best.rehearsal.needed if limit is None else limit, lowest=limit is None)
     plan = ShardPlan(
         model=fingerprint(step.model),
@@ -125,6 +128,18 @@ def plan_step(
         schedule=best.problem.schedule(best.assignment),
     )
     return plan._made_for(step)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A large graph is millions of objects, which the garbage collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _on_one_device(step: Step, setting: Setting) -> Step:

@@ -4,22 +4,20 @@ Its memory is a guide for the solver. What a plan promises comes from a trace of
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from torchtailor.graph.origin import origin
 from torchtailor.passes.shard.costs import Cost, strategy_costs
-from torchtailor.passes.shard.groups import Group, Groups, Layouts, Options
+from torchtailor.passes.shard.groups import Group, Groups, Options
 from torchtailor.passes.shard.layout import Layout
+from torchtailor.passes.shard.pricing import Prices, Use, Value
 from torchtailor.passes.shard.problem import Assignment, Problem
-from torchtailor.passes.shard.programme import Amount, Columns, Pairs, Programme, Solution
-from torchtailor.passes.shard.routes import Action
+from torchtailor.passes.shard.programme import Amount, Programme
+from torchtailor.passes.shard.solver import Solution
 
-# Ops that the host issues around a collective, and passes that they make over its buffer.
-_OPS_FOR_A_MOVE, _PASSES_FOR_A_MOVE = 3, 2
 _TEMPORARIES_OF_AN_UPDATE = 2
 
 
@@ -49,33 +47,6 @@ class Space:
         }
 
 
-class _Use(NamedTuple):
-    decision: int
-    wanted: Layouts
-    saves: bool
-    repeats: bool
-    """Whether the user is recomputed."""
-
-
-class _Value(NamedTuple):
-    """All that the costs of a value depend on, with any one node of that description."""
-
-    decision: int
-    layouts: Layouts
-    uses: tuple[_Use, ...]
-    is_weight: bool
-    is_resident: bool
-    needs_grad: bool
-
-
-class _Amounts(NamedTuple):
-    seconds: Amount
-    own: Amount
-    converted: Amount
-    saved: Amount
-    converted_gradient: Amount
-
-
 class Formulation:
     def __init__(self, space: Space, recomputed: frozenset[str] = frozenset()) -> None:
         self.space, self.recomputed = space, recomputed
@@ -84,7 +55,10 @@ class Formulation:
         self._decisions: dict[Hashable, int] = {}
         self.decision = functools.cache(self._decision)
         self._op_amounts = functools.cache(self._amounts_of_op)
-        self._amounts: dict[Hashable, _Amounts] = {}
+        self._priced: dict[Hashable, Prices] = {}
+        self._returned = dict(zip(self._source.outputs, self._problem.output_layouts, strict=True))
+        outputs = self._source.needs_grad.intersection(self._returned)
+        self._losses = {node for node in outputs if self._source.shapes.get(node) == ()} or outputs
         self._turn = len(self._source.position)
         self._end = 2 * self._turn + 1
         self._last = self._end + len(self._source.placeholders)
@@ -166,77 +140,74 @@ class Formulation:
     def _kept_from(self, saver: Node, otherwise: int) -> int:
         return self._backward(self._block_ends[saver]) if saver in self._block_ends else otherwise
 
-    def _users(self) -> dict[Node, list[tuple[Node, _Use]]]:
+    def _users(self) -> dict[Node, list[tuple[Node, Use]]]:
         """An op that saves its result counts as a user of it."""
         groups, source = self.space.groups, self._source
-        users: dict[Node, list[tuple[Node, _Use]]] = {
-            node: [] for node in source.shapes if node in groups.values
-        }
+        users: dict[Node, list[tuple[Node, Use]]] = {n: [] for n in source.shapes if n in groups.values}
         for node, (group, options) in groups.ops.items():
-            cost, decision, repeats = (
-                self.space.typical[options],
-                self.decision(group),
-                node in self._block_ends,
-            )
+            cost, decision = self.space.typical[options], self.decision(group)
             if cost.saves_result and node in users:
-                users[node].append((node, _Use(decision, options.output, True, False)))
-            for position, (value, wanted) in enumerate(
-                zip(source.operands[node], options.inputs, strict=True)
-            ):
+                users[node].append((node, Use(decision, options.output, saves=True)))
+            for at, (value, wanted) in enumerate(zip(source.operands[node], options.inputs, strict=True)):
                 if wanted and value in users:
-                    users[value].append((node, _Use(decision, wanted, position in cost.saves, repeats)))
-        output = next(reversed(source.position))
-        for value, layout in zip(source.outputs, self._problem.output_layouts, strict=True):
-            users.get(value, []).append((output, _Use(self.decision(groups.fixed), (layout,), False, False)))
+                    use = Use(decision, wanted, at in cost.saves, node in self._block_ends)
+                    users[value].append((node, use))
         return users
 
-    def _add_value(self, node: Node, users: list[tuple[Node, _Use]]) -> None:
-        source, hold = self._source, self.programme.hold
+    def _prices(self, node: Node, uses: tuple[Use, ...]) -> Prices:
+        source = self._source
         group, layouts = self.space.groups.values[node]
-        is_resident = node.op == "placeholder" or (node in source.from_weights and self._is_alias(node))
-        uses = tuple(use for _, use in users)
-        value = _Value(
-            self.decision(group),
-            layouts,
-            uses,
-            node in source.from_weights,
-            is_resident,
-            node in source.needs_grad,
+        value = Value(
+            decision=self.decision(group),
+            layouts=layouts,
+            uses=uses,
+            returned=self._returned.get(node),
+            is_loss=node in self._losses,
+            is_weight=node in source.from_weights,
+            is_resident=self._is_resident(node),
+            needs_grad=node in source.needs_grad,
         )
-        if (key := (value, source.shapes[node], source.itemsize(node))) not in self._amounts:
-            self._amounts[key] = self._amounts_of_value(node, value)
-        amounts = self._amounts[key]
-        self.programme.spend(amounts.seconds)
-        if node.op == "placeholder":
-            self._add_resident(node, amounts.own)
-        elif not self._is_alias(node):
-            hold(amounts.own, source.position[node], self._last_uses[node])
-        if users:
-            self._add_lifetimes(node, value, amounts, users)
+        if (key := (value, source.shapes[node], source.itemsize(node))) not in self._priced:
+            self._priced[key] = Prices(self._problem, self.programme, node, value)
+        return self._priced[key]
 
-    def _add_lifetimes(
-        self, node: Node, value: _Value, amounts: _Amounts, users: list[tuple[Node, _Use]]
-    ) -> None:
-        hold, position = self.programme.hold, self._source.position
-        first, last = position[users[0][0]], position[users[-1][0]]
-        spans = [(position[user],) * 2 for user, _ in users] if value.is_weight else [(first, last)]
-        for start, stop in spans:
-            hold(amounts.converted, start, stop if value.is_weight else self._last_uses[node])
-            hold(amounts.converted_gradient, self._backward(stop), self._backward(start))
+    def _is_resident(self, node: Node) -> bool:
+        return node.op == "placeholder" or (node in self._source.from_weights and self._is_alias(node))
+
+    def _add_value(self, node: Node, users: list[tuple[Node, Use]]) -> None:
+        hold, made, done = self.programme.hold, self._source.position[node], self._last_uses[node]
+        prices = self._prices(node, tuple(use for _, use in users))
+        self.programme.spend(prices.seconds)
+        hold(prices.returned, self._turn - 1, self._turn - 1)
+        if node.op == "placeholder":
+            self._add_resident(node, prices.own)
+        elif not self._is_alias(node):
+            hold(prices.own, made, done)
+        if not users and node not in self._losses:
+            return
+        first_gradient = self._backward(self._source.position[users[-1][0]] if users else done)
+        if node in self._source.needs_grad and node.op == "placeholder":
+            hold(prices.own, 0 if self._problem.step.accumulate > 1 else first_gradient, self._last)
+        elif node in self._source.needs_grad:
+            # A view's gradient is as a rule its base's too, from the moment after.
+            hold(prices.own, first_gradient, self._backward(made) - self._is_alias(node))
+        if users:
+            self._add_uses(node, prices, users)
+
+    def _add_uses(self, node: Node, prices: Prices, users: list[tuple[Node, Use]]) -> None:
+        hold, position, done = self.programme.hold, self._source.position, self._last_uses[node]
+        moments = [position[user] for user, _ in users]
+        is_weight = node in self._source.from_weights
+        for start, stop in zip(moments, moments, strict=True) if is_weight else [(moments[0], moments[-1])]:
+            hold(prices.converted, start, stop if is_weight else done)
+            hold(prices.scratch, start, start)
+            hold(prices.converted_gradient, self._backward(stop), self._backward(start))
         if savers := [user for user, use in users if use.saves]:
-            start = min(self._kept_from(saver, self._last_uses[node] + 1) for saver in savers)
-            hold(amounts.saved, start, self._backward(position[savers[0]]))
-        if not value.is_resident and self._block_ends.get(users[-1][0]) not in (
-            None,
-            self._block_ends.get(node),
-        ):
-            hold(amounts.own, self._last_uses[node] + 1, self._backward(first))  # a recomputed block's input
-        if value.needs_grad and not self._is_alias(node):
-            is_leaf = node.op == "placeholder"
-            start = (
-                0 if is_leaf and self._problem.step.accumulate > 1 else self._backward(self._last_uses[node])
-            )
-            hold(amounts.own, start, self._last if is_leaf else self._backward(position[node]))
+            start = min(self._kept_from(saver, done + 1) for saver in savers)
+            hold(prices.saved, start, self._backward(position[savers[0]]))
+        enters_a_block = self._block_ends.get(users[-1][0]) not in (None, self._block_ends.get(node))
+        if enters_a_block and not self._is_resident(node):
+            hold(prices.own, done + 1, self._backward(moments[0]))
 
     def _add_resident(self, node: Node, own: Amount) -> None:
         optimizer, hold = self.space.optimizer, self.programme.hold
@@ -249,69 +220,6 @@ class Formulation:
             elif optimizer.state:
                 moment = self._end + 1 + self._source.position[node]
                 hold(_scaled(own, _TEMPORARIES_OF_AN_UPDATE), moment, moment)
-
-    def _amounts_of_value(self, node: Node, value: _Value) -> _Amounts:
-        problem, programme = self._problem, self.programme
-        amounts = _Amounts(*(Amount() for _ in _Amounts._fields))
-        for layout, columns in programme.when(value.decision, value.layouts).items():
-            amounts.own.add(columns, problem.nbytes(node, layout))
-        pairs = {
-            use: programme.pairs(value.decision, value.layouts, use.decision, use.wanted)
-            for use in value.uses
-        }
-        for (old, new), conditions in _by_pair(pairs.values()).items():
-            if old != new:
-                self._price(node, value, amounts, old, new, conditions, pairs)
-        for (old, new), conditions in _by_pair(found for use, found in pairs.items() if use.saves).items():
-            route = problem.route(node, old, new)
-            is_gathered_again = value.is_weight and route.gathers
-            if not value.is_resident or (route.copies and not is_gathered_again):
-                amounts.saved.add(
-                    programme.either(conditions), problem.nbytes(node, old if is_gathered_again else new)
-                )
-        return amounts
-
-    def _price(
-        self,
-        node: Node,
-        value: _Value,
-        amounts: _Amounts,
-        old: Layout,
-        new: Layout,
-        conditions: list[Columns],
-        pairs: Mapping[_Use, Pairs],
-    ) -> None:
-        route, columns = self._problem.route(node, old, new), self.programme.either(conditions)
-        nbytes = max(self._problem.nbytes(node, old), self._problem.nbytes(node, new))
-        forward = route.forward + self._handling((move.forward for move in route.moves), nbytes)
-        backward = (
-            route.backward + self._handling((move.backward for move in route.moves), nbytes)
-        ) * value.needs_grad
-        is_gathered = value.is_weight and route.gathers
-        if is_gathered:
-            for use in value.uses:
-                amounts.seconds.add(
-                    pairs[use].get((old, new), ()), forward * (1 + use.saves + use.repeats) + backward
-                )
-        else:
-            amounts.seconds.add(columns, forward * (1 + any(use.repeats for use in value.uses)) + backward)
-        # A gather on a CPU, and most of any other kind, goes through a second buffer.
-        amounts.converted.add(columns, self._problem.nbytes(node, new) * route.copies * (1 + route.gathers))
-        if self._source.train:
-            amounts.converted_gradient.add(columns, nbytes * (value.needs_grad + is_gathered * 2))
-
-    def _handling(self, actions: Iterable[Action], nbytes: int) -> float:
-        device = self._problem.step.device
-        each = _OPS_FOR_A_MOVE * device.op_overhead + _PASSES_FOR_A_MOVE * nbytes / device.bandwidth
-        return each * sum(action != "keep" for action in actions)
-
-
-def _by_pair(all_pairs: Iterable[Pairs]) -> dict[tuple[Layout, Layout], list[Columns]]:
-    found = defaultdict(list)
-    for pairs in all_pairs:
-        for pair, columns in pairs.items():
-            found[pair].append(columns)
-    return found
 
 
 def _scaled(amount: Amount, factor: float) -> Amount:

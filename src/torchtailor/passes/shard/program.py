@@ -58,14 +58,18 @@ class _Sequence:
         return tuple(values[key] for key in self._outputs)
 
     def recomputed(self, *inputs: Any) -> Any:
+        # A checkpoint refuses inputs that change, so the buffers that advance go around it.
+        advanced = {instruction.arguments[0] for instruction, _ in self._steps if instruction.once}
+        buffers = {at: inputs[at] for at, key in enumerate(self._inputs) if key in advanced}
         runs = itertools.count()
-        # Random ops bring their own seeds.
+
+        def run(*others: Any) -> Any:
+            return self(*(buffers.get(at, other) for at, other in enumerate(others)), again=next(runs) > 0)
+
+        others = (None if at in buffers else value for at, value in enumerate(inputs))
         return checkpoint(
-            lambda *xs: self(*xs, again=next(runs) > 0),
-            *inputs,
-            use_reentrant=False,
-            preserve_rng_state=False,
-        )
+            run, *others, use_reentrant=False, preserve_rng_state=False
+        )  # Ops bring their seeds.
 
 
 def build_program(problem: Problem, assignment: Assignment, wire: Wire) -> Callable[..., tuple[Any, ...]]:

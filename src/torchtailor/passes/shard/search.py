@@ -8,14 +8,14 @@ from torchtailor.errors import PlanError
 from torchtailor.passes.shard.conventional import Styles, forbidden_columns, usual_styles
 from torchtailor.passes.shard.formulation import Formulation
 from torchtailor.passes.shard.problem import Assignment, Problem
-from torchtailor.passes.shard.programme import Solution
 from torchtailor.passes.shard.rehearsal import Rehearsal, rehearse
+from torchtailor.passes.shard.solver import Solution
 
 _MOST_CORRECTIONS = 5
 # How far the programme's figures may be from a rehearsal's.
-_DOUBT_OF_MEMORY, _DOUBT_OF_TIME = 1.6, 1.15
+_DOUBT_OF_MEMORY, _DOUBT_OF_TIME = 1.5, 1.1
 _WORTH_USING = 0.03
-_SHORTEST_SOLVE = 2.0
+_SHORTEST_SOLVE, _LONGEST_FOR_MEMORY = 2.0, 30.0
 
 
 class Candidate(NamedTuple):
@@ -111,7 +111,7 @@ class Search:
         ]
         unit = min((solution.peak for solution in usual), default=1.0) or 1.0
         solutions = [
-            *filter(None, [self._solver.smallest(unit, max(self._time_limit / 2, _SHORTEST_SOLVE))]),
+            *filter(None, [self._solver.smallest(unit, max(self._time_limit, _LONGEST_FOR_MEMORY))]),
             *usual,
         ]
         lowest = min((solution.peak for solution in solutions), default=0.0)

@@ -16,11 +16,11 @@ from torchtailor.passes.comparison import default_tolerance
 from torchtailor.passes.shard.agreement import gathered, together
 from torchtailor.passes.shard.blueprint import batch_of, only_the_loss, with_tensors
 from torchtailor.passes.shard.layout import all_ranks
-from torchtailor.passes.twin import wrap_forward
-from torchtailor.profiling.step import default_loss
 from torchtailor.passes.shard.wires import GroupWire
+from torchtailor.passes.twin import wrap_forward
 from torchtailor.passes.verify import Trial, errors_between, outcome, real_peak, require_within
 from torchtailor.profiling.real_run import same_draws
+from torchtailor.profiling.step import default_loss
 from torchtailor.records.plan import Verification
 from torchtailor.records.shard import ShardRecord
 

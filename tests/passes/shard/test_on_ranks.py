@@ -1,0 +1,75 @@
+"""Sharded models on real gloo processes. Starting those is slow, so each test runs many cases in one set."""
+
+import math
+import os
+
+import pytest
+from torch import nn
+
+from support import random_sharding as drawn
+from support import shard_cases as cases
+from support.ranks import run_on_ranks
+from support.sharding import MODELS
+
+LINE, GRID = (2,), (2, 2)
+slow = pytest.mark.skipif(os.environ.get("TORCHTAILOR_SLOW") != "1", reason="set TORCHTAILOR_SLOW=1")
+
+
+def run(mesh, *calls, seconds=900):
+    run_on_ranks(math.prod(mesh), {f"{call[0].__name__}{call[1:]}": call for call in calls}, seconds)
+
+
+def test_two_ranks():
+    pytest.importorskip("transformers")
+    run(
+        LINE,
+        (cases.column_then_row, nn.GELU(), "all-reduce"),
+        (cases.column_then_row, cases.without_a_rule, "all-gather"),
+        (cases.odd_vocabulary, LINE),
+        (cases.training, "gpt2", LINE, None),
+        (cases.training, "resnet", LINE, None),
+        (cases.inference, "mlp", LINE),
+        (cases.own_batches, "mlp", LINE),
+        (cases.mostly_weights,),
+        (cases.checkpoints, LINE),
+        (cases.disagreements,),
+        (cases.false_plans,),
+    )
+
+
+def test_two_by_two_ranks():
+    run(
+        GRID,
+        (cases.training, "mlp", GRID, "min"),
+        (cases.odd_vocabulary, GRID),
+        (cases.dropout, GRID),
+        (drawn.random_cuts_of_random_graphs, GRID, range(3)),
+    )
+
+
+@slow
+@pytest.mark.parametrize("mesh", [LINE, GRID], ids=str)
+def test_every_model(mesh):
+    pytest.importorskip("transformers")
+    run(
+        mesh,
+        *((cases.training, name, mesh, budget) for name in MODELS for budget in (None, "min")),
+        *((case, name, mesh) for case in (cases.inference, cases.own_batches) for name in MODELS),
+        *((cases.recomputation, name, mesh) for name in ("resnet", "llama")),
+        *((case, mesh) for case in (cases.dropout, cases.mixed_precision, cases.other_calls)),
+        *((case, mesh) for case in (cases.checkpoints, cases.generation)),
+        seconds=3600,
+    )
+
+
+@slow
+@pytest.mark.parametrize("mesh", [(3,), GRID], ids=str)
+def test_any_cuts_give_the_same_results(mesh):
+    pytest.importorskip("transformers")
+    run(
+        mesh,
+        (drawn.every_strategy_of_every_rule, mesh, 1),
+        (drawn.random_cuts_of_random_graphs, mesh, range(60)),
+        *((drawn.random_cuts_of_a_model, name, mesh, 4) for name in MODELS),
+        seconds=3600,
+    )
