@@ -72,13 +72,17 @@ def place_on_gpu(trace: Trace) -> None:
     first_step = _first_step(trace, step, workspaces)
     ledger.residents += [block for _, block in workspaces]
 
-    if ignored := sorted(settings().keys() & _UNMODELLED_SETTINGS):
-        trace.assumptions.append(
-            f"Reserved memory is predicted without the allocator's {', '.join(ignored)}."
-        )
+    trace.assumptions += _caveats(trace)
     context = context_bytes(trace.device)
     trace.reserved, was_pressed = _replay(first_step, step, trace.device.memory - context)
     trace.capacity = Capacity(trace.device.memory, context, was_pressed, is_expandable())
+
+
+def _caveats(trace: Trace) -> Iterator[str]:
+    if ignored := sorted(settings().keys() & _UNMODELLED_SETTINGS):
+        yield f"Reserved memory is predicted without the allocator's {', '.join(ignored)}."
+    if any(op.facts.name == "aten._cudnn_rnn" for op in trace.ops):
+        yield "cuDNN's reserve and workspace for recurrent layers are approximate."
 
 
 def _sign(number: int) -> int:

@@ -1,4 +1,7 @@
-"""cuDNN's recurrent layers, and fused cells."""
+"""cuDNN's recurrent layers, and fused cells.
+
+cuDNN does not publish how it sizes its reserve and workspace. These are what its algorithm has to hold.
+"""
 
 from dataclasses import dataclass
 
@@ -10,6 +13,7 @@ from torchtailor.ops.kernels.cpu.sizes import copied, nbytes, new, require
 from torchtailor.ops.kernels.cuda.rules import outputs, workspace
 
 _GATES = (1, 1, 4, 3)
+_KEPT_PER_STATE = (1, 1, 5, 6)
 """By cuDNN's mode: ReLU, tanh, LSTM, GRU."""
 
 
@@ -32,7 +36,9 @@ class _Stack:
         return _GATES[int(self.call["mode"])]
 
     def reserve(self) -> int:
-        return self.states * int(self.call["num_layers"]) * (self.gates + 2)
+        """What each layer keeps for backward, and the outputs between layers."""
+        layers = int(self.call["num_layers"])
+        return self.states * (layers * _KEPT_PER_STATE[int(self.call["mode"])] + layers - 1)
 
     def scratch(self) -> int:
         return self.states * self.gates
