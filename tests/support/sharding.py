@@ -10,6 +10,12 @@ from torch import nn
 
 from support.allocator import default_loss, storage_bytes, tensors_of, transient_peak
 from support.zoo import hf_model, text_batch
+from torchtailor.passes.shard.conventional import usual_styles
+from torchtailor.passes.shard.formulation import Formulation, Space
+from torchtailor.passes.shard.planner import optimizer_of
+from torchtailor.passes.shard.problem import Capture, Problem
+from torchtailor.passes.shard.search import Search
+from torchtailor.profiling.step import make_step
 
 FAST_LINKS = {"within": (0.0, 1e13)}
 """With which cutting pays even for the smallest model."""
@@ -157,3 +163,11 @@ def spied_collectives(device_mesh):
 def planned_on_gloo(plan):
     """There, a reduce-scatter is an all-to-all and a sum."""
     return [(c.kind.replace("reduce-scatter", "all-to-all"), c.mesh_dim, c.nbytes) for c in plan.collectives]
+
+
+def hand_written(plan, model, args, kwargs, **step):
+    """What the cost model makes of data parallelism, FSDP and Megatron's plan, in the setting of `plan`."""
+    step = make_step(model, args, kwargs, **step)
+    problem = Problem(Capture(step, plan.setting, torch.device("cpu")), plan.setting)
+    search = Search(Formulation(Space(problem, {}, optimizer_of(step, plan.before))), time_limit=10)
+    return {" x ".join(styles): search.conventional(styles) for styles in usual_styles(plan.mesh)}

@@ -2,13 +2,15 @@
 
 import math
 import os
+import re
+from pathlib import Path
 
 import pytest
 from torch import nn
 
 from support import random_sharding as drawn
 from support import shard_cases as cases
-from support.ranks import run_on_ranks
+from support.ranks import run_on_ranks, torchrun
 from support.sharding import MODELS
 
 LINE, GRID = (2,), (2, 2)
@@ -73,3 +75,11 @@ def test_any_cuts_give_the_same_results(mesh):
         *((drawn.random_cuts_of_a_model, name, mesh, 4) for name in MODELS),
         seconds=3600,
     )
+
+
+@slow
+def test_the_example_trains_and_resumes(tmp_path):
+    script = Path(__file__).parents[3] / "examples" / "train_sharded.py"
+    runs = [torchrun(str(script), "--checkpoint", str(tmp_path / "weights")) for _ in range(2)]
+    first, second = ([float(loss) for loss in re.findall(r"loss ([\d.]+)", run)] for run in runs)
+    assert second[0] < first[0] - 0.5

@@ -101,6 +101,8 @@ def plan_step(
     """With `may_recompute`, repeated blocks run again in backward where that is the faster way to fit."""
     if not isinstance(time_limit, numbers.Real) or not 0 < time_limit < math.inf:
         raise InputError(f"time_limit must be a positive number of seconds, not {time_limit!r:.80}.")
+    if loss_only and not step.train:
+        raise InputError("loss_only describes a training step. Add train=True.")
     require_plain(step.model)
     network, pins, limit = (
         network_of(step.device, links),

@@ -109,12 +109,12 @@ class Search:
             for styles in usual_styles(self._problem.mesh)
             if (solution := self._conventional(styles))
         ]
-        unit = min((solution.peak for solution in usual), default=1.0) or 1.0
-        solutions = [
-            *filter(None, [self._solver.smallest(unit, max(self._time_limit, _LONGEST_FOR_MEMORY))]),
-            *usual,
-        ]
-        lowest = min((solution.peak for solution in solutions), default=0.0)
+        if not usual:
+            return
+        like = min(usual, key=lambda solution: solution.peak)
+        smallest = self._solver.smallest(like, max(self._time_limit, _LONGEST_FOR_MEMORY))
+        solutions = [smallest, *usual] if smallest else usual
+        lowest = min(solution.peak for solution in solutions)
         yield from (
             self._checked(solution) for solution in solutions if solution.peak <= _DOUBT_OF_TIME * lowest
         )

@@ -74,12 +74,12 @@ class Solver:
         task = _Task(self._time, upper, _GAP, time.monotonic() + seconds)
         return self._solve(task if limit is None else replace(task, unit=limit, moments=self._moments))
 
-    def smallest(self, unit: float, seconds: float) -> Solution | None:
-        """The lowest peak, which is about `unit`. The answer does not depend on what was solved before.
+    def smallest(self, like: Solution, seconds: float) -> Solution | None:
+        """The lowest peak; `like` gives the scale. The answer does not depend on what was solved before.
 
         Its effort is counted in nodes, so that a second search finds it again; `seconds` is a last resort.
         """
-        objective, upper = _WEIGHT_OF_TIME * self._time, np.ones(len(self._time))
+        objective, upper = _WEIGHT_OF_TIME * self._seconds / (like.seconds or 1), np.ones(len(self._time))
         objective[-1], upper[-1] = 1, math.inf
         return self._solve(
             _Task(
@@ -87,7 +87,7 @@ class Solver:
                 upper,
                 _GAP_OF_MEMORY,
                 time.monotonic() + seconds,
-                unit,
+                like.peak or 1,
                 list(self._likeliest),
                 _NODES_FOR_MEMORY,
             )

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+
+from support.ranks import torchrun
+from torchtailor.hardware.devices import resolve_device
+from torchtailor.hardware.links import Network, collective_seconds, network_of, store_network, usual_network
+from torchtailor.records.shard import Link
+
+FAST, SLOW = Link(1e-6, 400e9), Link(5e-6, 25e9)
+CPU, H100 = (resolve_device(name, torch.device("cpu")) for name in ("cpu", "h100"))
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHTAILOR_CONFIG_DIR", str(tmp_path))
+
+
+def test_an_all_reduce_sends_each_byte_nearly_twice():
+    assert collective_seconds("all-reduce", 8 * 10**9, 8, Link(0, 1e9)) == pytest.approx(14)
+    assert collective_seconds("all-gather", 0, 8, Link(1e-6, 1e9)) == pytest.approx(7e-6)
+
+
+def test_only_dimensions_that_leave_a_node_are_slow():
+    network = Network(FAST, SLOW, node_size=8)
+    assert network.along((2, 4)) == (FAST, FAST)
+    assert network.along((8, 8)) == (SLOW, FAST)
+    assert network.along((64,)) == (Link(5e-6, 8 * 25e9),)
+    assert network.along((4, 3))[1].latency == SLOW.latency
+
+
+def test_given_links_come_before_stored_ones_and_those_before_the_usual(tmp_path):
+    store_network(H100, Network(FAST, SLOW, 4))
+    assert network_of(H100, {"between": (1e-5, 1e9)}) == Network(FAST, Link(1e-5, 1e9), 4)
+    assert network_of(CPU) == usual_network(CPU)
+    (tmp_path / "links.json").write_text("{")
+    with pytest.warns(UserWarning, match="calibrate"):
+        assert network_of(H100) == usual_network(H100)
+
+
+@pytest.mark.skipif(os.environ.get("TORCHTAILOR_SLOW") != "1", reason="set TORCHTAILOR_SLOW=1")
+def test_calibrate_under_torchrun_measures_the_links():
+    assert "within a node" in torchrun("-m", "torchtailor", "calibrate")
+    assert network_of(CPU).within != usual_network(CPU).within
+    assert network_of(CPU).between == usual_network(CPU).between

@@ -1,0 +1,234 @@
+"""Planning, which needs no process group."""
+
+import copy
+import itertools
+import math
+import os
+import pickle
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+import torchtailor as tt
+from support.cli import run_cli
+from support.shard_cases import COLUMN_THEN_ROW, Between, without_a_rule
+from support.sharding import hand_written, mlp
+from torchtailor.passes.shard.programme import Amount, Programme
+
+SLOW = os.environ.get("TORCHTAILOR_SLOW") == "1"
+TRAINING = {"train": True, "optimizer": "adamw"}
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "shard-plan-v1.json"
+
+
+def wide_mlp(tokens, width=4096):
+    with torch.device("meta"):
+        layers = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        return nn.Sequential(*layers).bfloat16(), torch.empty(tokens, width, dtype=torch.bfloat16)
+
+
+def summed(model):
+    """Its output is a scalar, so that nothing large must be gathered."""
+    return nn.Sequential(model, Total())
+
+
+class Total(nn.Module):
+    def forward(self, x):
+        return x.sum()
+
+
+def traffic(plan):
+    return [(c.phase, c.kind, c.subject) for c in plan.collectives if "check" not in c.subject]
+
+
+def test_column_then_row():
+    plan = tt.shard(Between(nn.GELU()), torch.ones(4, 8), mesh=2, pin=COLUMN_THEN_ROW, train=True)
+    assert plan.after.params == 256
+    assert plan.after.macs.forward == 4 * 256
+    assert traffic(plan) == [("forward", "all-reduce", "down: linear")]
+    assert plan.collectives[-1].nbytes == 4 * 8 * 4
+    assert all(text in str(plan) for text in ("up.weight", "Shard(1)", "512 B", "all-reduce", "gap"))
+
+
+def test_an_op_without_a_rule_runs_whole():
+    plan = tt.shard(Between(without_a_rule), torch.ones(4, 8), mesh=2, pin=COLUMN_THEN_ROW)
+    assert [op.input_shapes for op in plan.after.ops if op.name == "aten.renorm"] == [((4, 32),)]
+
+
+def test_the_kind_of_parallelism_follows_from_the_costs():
+    def plan_for(tokens, **options):
+        model, x = wide_mlp(tokens)
+        return tt.shard(summed(model), x, mesh=(8,), device="h100", **TRAINING, **options)
+
+    few, many = plan_for(512), plan_for(1 << 19)
+    assert [few.weights[f"0.{layer}.weight"].dims for layer in (0, 2)] == [(0,), (1,)]
+    assert not any(weight.gathered for weight in few.weights.values())
+    # With many tokens only weights and their gradients travel.
+    assert max(c.nbytes for c in many.collectives) == 4096 * 16384 * 2
+    tight = plan_for(1 << 19, budget="min")
+    assert tight.after.memory.optimizer < many.before.memory.optimizer / 7
+    assert tight.after.seconds.total >= many.after.seconds.total
+
+
+def test_gathered_weights_are_not_kept_for_backward():
+    with torch.device("meta"):
+        model, x = (
+            summed(nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(16)))),
+            torch.empty(8, 64),
+        )
+    plan = tt.shard(model, x, mesh=(4,), train=True)
+    fsdp = hand_written(plan, model, (x,), {}, train=True)["fsdp"].rehearsal
+    weight = 64 * 64 * 4
+    gathers = [c.phase for c in fsdp.collectives if c.kind == "all-gather" and c.nbytes == weight]
+    assert gathers == ["forward"] * 16 + ["backward"] * 15
+    assert fsdp.profile.memory.peak < 2 * 16 * weight / 4 + 4 * weight
+
+
+@pytest.mark.parametrize(
+    ("mesh", "tokens"), [((4,), 64), ((4,), 4096), *[((2, 8), 64), ((2, 8), 4096)] * SLOW]
+)
+def test_it_is_never_slower_than_a_usual_plan_that_fits(mesh, tokens):
+    from gpt import GPT
+
+    with torch.device("meta"):
+        model = GPT(8192, tokens, width=2048, heads=16, depth=2 if SLOW else 1).bfloat16()
+        args = torch.zeros(2, 16, tokens, dtype=torch.long).unbind()
+    step = {"device": "h100", **TRAINING}
+    free = tt.shard(model, args, mesh=mesh, **step)
+    usual = hand_written(free, model, args, {}, **step)
+    stored = {name: set(found.assignment.weights.values()) for name, found in usual.items()}
+    assert stored[" x ".join(["data"] * len(mesh))] == {("whole",) * len(mesh)}
+    for name, found in usual.items():
+        assert free.after.seconds.total <= found.rehearsal.seconds
+        if SLOW or name == "fsdp":
+            plan = tt.shard(model, args, mesh=mesh, budget=found.rehearsal.needed, time_limit=3, **step)
+            assert plan.after.seconds.total <= found.rehearsal.seconds
+            assert plan.after.memory.peak <= found.rehearsal.needed
+
+
+def test_a_budget_out_of_reach_names_one_that_succeeds():
+    model, args, _ = mlp()
+    with pytest.raises(tt.BudgetError, match="more ranks") as caught:
+        tt.shard(model, args, mesh=(2,), budget=1000, **TRAINING)
+    plan = tt.shard(model, args, mesh=(2,), budget=caught.value.minimum, **TRAINING)
+    assert max(plan.peaks) <= caught.value.minimum < 0.7 * plan.before.memory.peak
+
+
+def test_a_number_of_devices_gives_the_best_of_its_meshes():
+    model, x = wide_mlp(8192)
+    options = {"device": "h100", "links": {"node_size": 2}, **TRAINING}
+    picked, *given = (tt.shard(model, x, mesh=mesh, **options) for mesh in (4, (4,), (2, 2)))
+    best = min(given, key=lambda plan: plan.after.seconds.total)
+    assert (picked.mesh, picked.after.seconds) == (best.mesh, best.after.seconds)
+    assert len({plan.after.seconds for plan in given}) == 2
+
+
+def test_the_most_specific_pin_counts_in_any_order():
+    pins = [("up.weight", (Replicate(), Shard(-1))), ("*", ("S0", "R"))]
+    for pin in (dict(pins), dict(pins[::-1])):
+        plan = tt.shard(Between(nn.GELU()), torch.ones(4, 8), mesh=4, pin=pin)
+        assert plan.mesh == (2, 2)
+        assert {name: w.dims for name, w in plan.weights.items()} == {
+            "up.weight": (None, 1),
+            "down.weight": (0, None),
+        }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"mesh": mesh}, "mesh must be") for mesh in (0, (2, 2, 2), (), "2x2", 2.5, True, (2, -1), None)),
+        ({"pin": {"up.wieght": Shard(0)}}, "Did you mean 'up.weight'"),
+        ({"pin": {"*": Shard(2)}}, "cannot be pinned to Shard"),
+        ({"pin": {"*": Partial()}}, "Shard.dim. or Replicate"),
+        ({"pin": {"*": (Shard(0), Shard(0))}}, "one placement for each"),
+        ({"pin": ["up.weight"]}, "pin must be a dict"),
+        ({"links": {"inside": (0, 1)}}, "no entry"),
+        ({"links": {"within": (1e-6, 0)}}, "bytes per second"),
+        ({"time_limit": 0}, "time_limit"),
+        ({"loss_only": True}, "train=True"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(tt.TailorError, match=message):
+        tt.shard(Between(nn.GELU()), torch.ones(4, 8), **{"mesh": (2,), **options})
+
+
+def test_what_a_rank_would_get_wrong_is_refused():
+    hooked = Between(nn.GELU())
+    hooked.up.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(tt.TailorError, match="backward hook"):
+        tt.shard(hooked, torch.ones(4, 8), mesh=2)
+    ids = torch.zeros(2, dtype=torch.long)
+    with pytest.raises(tt.TailorError, match="sparse gradients"):
+        tt.shard(nn.Embedding(4, 4, sparse=True), ids, mesh=2)
+    with pytest.raises(tt.TailorError, match="changes it in place"):
+        tt.shard(nn.Embedding(4, 4, max_norm=1), ids, mesh=2, pin={"*": Shard(0)})
+
+
+def test_a_plan_is_data_and_leaves_the_model_alone(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout()).eval()
+    state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    plan = tt.shard(model, torch.ones(4, 4), mesh=(2,), train=True, loss=lambda output: output.sum())
+    torch.testing.assert_close(model.state_dict(), state)
+    assert not model.training
+    assert torch.equal(generator, torch.get_rng_state())
+    plan.save(tmp_path / "plan.json")
+    plan.html(tmp_path / "plan.html")
+    assert tt.load(tmp_path / "plan.json") == plan == pickle.loads(pickle.dumps(plan))
+    assert "0.weight" in (tmp_path / "plan.html").read_text(encoding="utf-8")
+    with pytest.raises(tt.PlanError, match="torchrun"):
+        plan.apply(model)
+
+
+def test_the_first_version_of_the_file_loads():
+    plan = tt.load(FIXTURE)
+    assert (plan.mesh, plan.weights["down.weight"].dims) == ((2,), (1,))
+    assert "all-reduce" in str(plan)
+
+
+def test_the_command(tmp_path):
+    (tmp_path / "net.py").write_text("from torch import nn\ndef build():\n    return nn.Linear(64, 64)\n")
+    command = "shard", f"{tmp_path / 'net.py'}:build", "--input", "4x64", "--mesh"
+    result = run_cli(*command, "1x2", "--pin", "weight=R,S1", "--json", str(tmp_path / "plan.json"))
+    assert result.code == 0
+    assert "Replicate(), Shard(1)" in result.out
+    assert run_cli("show", str(tmp_path / "plan.json")).out == result.out
+    assert run_cli(*command, "2", "--budget", "1KB").code == 1
+    assert [run_cli(*command, *bad).code for bad in (["2x"], ["0"], ["2", "--pin", "weight"])] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_programme_agrees_with_brute_force(seed):
+    rng, programme, labels = random.Random(seed), Programme(), (0, 1, 2)
+    decisions = [programme.decision(3) for _ in range(5)]
+    edges = [(*rng.sample(decisions, 2), rng.randrange(4)) for _ in range(7)]
+    tables = [
+        {pair: (rng.random(), rng.random()) for pair in itertools.product(labels, labels)} for _ in edges
+    ]
+    for (first, second, moment), table in zip(edges, tables, strict=True):
+        seconds, nbytes = Amount(), Amount()
+        for pair, columns in programme.pairs(first, labels, second, labels).items():
+            seconds.add(columns, table[pair][0])
+            nbytes.add(columns, table[pair][1])
+        programme.spend(seconds)
+        programme.hold(nbytes, moment, moment + 1)
+
+    def outcome(options):
+        costs = [
+            (*table[options[a], options[b]], at) for (a, b, at), table in zip(edges, tables, strict=True)
+        ]
+        levels = (sum(nbytes for _, nbytes, at in costs if at <= now <= at + 1) for now in range(5))
+        return math.fsum(cost[0] for cost in costs), max(levels)
+
+    everything = [outcome(options) for options in itertools.product(labels, repeat=5)]
+    lowest = min(peak for _, peak in everything)
+    limit = (lowest + min(everything)[1]) / 2 * 1.01
+    solver = programme.solver([0])
+    seconds, peak = outcome(solver.fastest(limit, 10).options)
+    assert peak <= limit * 1.002
+    assert seconds <= min(each for each, peak in everything if peak <= limit) * 1.002
+    assert solver.smallest(solver.fastest(None, 10), 10).peak <= lowest * 1.03
