@@ -3,6 +3,7 @@
 python benchmarks/deepspeed_counts.py
 """
 
+import functools
 import multiprocessing
 import sys
 from pathlib import Path
@@ -37,9 +38,13 @@ CASES = {
 }
 
 
+@functools.cache
+def built(name):
+    return CASES[name][0]()
+
+
 def first_and_third(package, name):
-    build, options = CASES[name]
-    model, args, kwargs = build()
+    (model, args, kwargs), options = built(name), CASES[name][1]
     options = {"args": list(args), "kwargs": kwargs, "print_profile": False, "as_string": False, **options}
     return [package.get_model_profile(model, **options) for _ in range(3)][::2]
 
@@ -56,6 +61,8 @@ def main():
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, DeepSpeed {deepspeed.__version__}")
     print(f"{'MACs':26}{'ours':>14}{'DeepSpeed':>14}{'its 3rd run':>14}{'FLOPs ratio':>13}  same parameters")
+    for name in CASES:
+        built(name)
     # Forked before anything is profiled here, so that each starts unpatched.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         results = pool.map(theirs, CASES, chunksize=1)

@@ -41,7 +41,7 @@ def test_counts_equal_the_estimates_and_the_peak_the_allocators(name, step):
     others = torch.cuda.memory_allocated()
     model, args, kwargs = on_gpu(name)
     measured = tt.measure(model, args, kwargs, repeat=1, **step)
-    assert macs_by_module(measured) == macs_by_module(tt.estimate(model, args, kwargs, device="cpu", **step))
+    assert macs_by_module(measured) == macs_by_module(tt.estimate(model, args, kwargs, **step))
     assert measured.uncounted == ()
     run = gpu_step(model, args, kwargs, **step)
     run()

@@ -139,6 +139,16 @@ def test_a_cache_is_rewound_between_runs():
     assert cache.get_seq_length() == 8
 
 
+def test_a_cache_that_the_step_replaces_is_held_once():
+    def extend(_, cache):
+        for index in range(4):
+            cache[index] = torch.cat([cache[index], torch.ones(1)])
+
+    cache = [torch.ones(1000) for _ in range(4)]
+    assert tt.measure(Function(extend), (cache,)).memory.peak == 4000 + 4 * 4004 + 4
+    assert [len(keys) for keys in cache] == [1000] * 4
+
+
 def test_a_model_that_branches_on_its_values_is_measured():
     model = Function(lambda self, x: self.layer(x) if self.layer(x).sum() < 1e9 else x, layer=mlp())
     assert tt.measure(model, X).macs.forward == 2 * 288

@@ -73,9 +73,7 @@ def trace_original(
     function: Any, held: nn.Module, args: Any, kwargs: Any, place: torch.device, device: Device
 ) -> Trace:
     if fully_sharded(held):
-        raise TraceError(
-            "It has FSDP's hooks inside it. Compile each block before sharding it, as a wrapper."
-        )
+        raise TraceError("it has FSDP's hooks inside it, which cannot run without data.")
     inner = _Calling(function, held)
     # The outer one gets the stand-in loss, which is no part of the user's step.
     step = make_step(_Calling(inner, inner), args, kwargs, autocast=_autocast(place), device=device)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from numbers import Real
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn

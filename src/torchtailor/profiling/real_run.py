@@ -100,6 +100,22 @@ class Snapshot(StandIns):
             undo()
 
 
+class Swap(StandIns):
+    """Puts `convert(tensor)` in place of each tensor in some containers. A `Snapshot` undoes it."""
+
+    def __init__(self, roots: Any, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(None)  # type: ignore[arg-type]
+        self._convert = convert
+        self.found: set[int] = set()
+        self._replace_all(roots, "inputs", "")
+        self.let_go()
+
+    def _stand_in(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
+        self.found.add(id(tensor))
+        self._seen[id(tensor)] = tensor, (converted := self._convert(tensor))
+        return converted
+
+
 @contextlib.contextmanager
 def restored(*models: nn.Module) -> Iterator[None]:
     """Put back attributes, values, gradients and random generators. Gradients start absent."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchtailor._torch.autograd import accumulated_leaf
 from torchtailor.errors import InputError
 from torchtailor.profiling.isolation import outside_autocast
-from torchtailor.profiling.real_run import Snapshot, allocator_peak, held_by_libraries, restored
+from torchtailor.profiling.real_run import Snapshot, Swap, allocator_peak, held_by_libraries, restored
 from torchtailor.profiling.step import Step
 from torchtailor.records.profile import Phase, Phases
 from torchtailor.trace.nesting import tensors_inside
@@ -22,6 +22,7 @@ class RealStep:
     def __init__(self, step: Step, place: torch.device) -> None:
         self._step, self._place = step, place
         self.phase: Phase = "forward"
+        self._lasting_inputs: set[int] | None = None
         self.optimizer: torch.optim.Optimizer | None = None
         self._outside_leaves: list[tuple[Tensor, Tensor | None]] | None = None
 
@@ -72,6 +73,8 @@ class RealStep:
 
     def rewind(self) -> None:
         """Call after each run."""
+        if self._lasting_inputs is None:
+            self._lasting_inputs = Swap(self._inputs.roots, lambda tensor: tensor).found
         self._inputs.rewind_containers()
         self._inputs.rewind_tensors()
         for leaf, _ in self._outside_leaves or ():
@@ -96,12 +99,21 @@ class RealStep:
         state = tensors_inside(list(self.optimizer.state.values())) if self.optimizer else []
         attributes = (value for module in model.modules() for value in vars(module).values())
         held = (value for value in attributes if isinstance(value, Tensor) and not value.is_meta)
-        resident = [*model.parameters(), *model.buffers(), *held, *self._inputs.tensors, *state]
+        inputs = [t for t in self._inputs.tensors if not self._is_replaced(t)]
+        resident = [*model.parameters(), *model.buffers(), *held, *inputs, *state]
         libraries = held_by_libraries(self._place) if self._place.type == "cuda" else 0
         resident = [tensor for tensor in resident if not torch.nn.parameter.is_lazy(tensor)]
-        peak = allocator_peak(self.run, _emptying(resident))
+        peak = allocator_peak(self._run_on_own_cache, _emptying(resident))
         self.rewind()
         return peak + libraries
+
+    def _is_replaced(self, tensor: Tensor) -> bool:
+        return self._lasting_inputs is not None and id(tensor) not in self._lasting_inputs
+
+    def _run_on_own_cache(self) -> None:
+        """We hold the inputs that a step replaces, such as a cache's keys. It must be able to free its own."""
+        Swap(self._inputs.roots, lambda tensor: tensor.clone() if self._is_replaced(tensor) else tensor)
+        self.run()
 
     def _shield_outside_leaves(self, loss: Tensor) -> None:
         """The loss may use tensors of the user's that are neither the model's nor inputs."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchtailor._torch.autograd import running_node
 from torchtailor._torch.dispatch import untapped
 from torchtailor._torch.live import module_behind
-from torchtailor.errors import InputError, TailorError
+from torchtailor.errors import InputError
 from torchtailor.hardware.catalogue import find_gpu
 from torchtailor.hardware.devices import Device, DeviceLike, resolve_device
 from torchtailor.profiling.compiled import Estimate, call_key, placed, trace_original
@@ -222,8 +222,9 @@ class Window(LiveRecorder):
                 del estimates[next(iter(estimates))]
             try:
                 trace = trace_original(function, held, args, kwargs, self.place, self.device)
-            except TailorError as error:
-                self._assume(f"Compiled code could not be counted. {str(error).splitlines()[0]}")
+            except Exception as error:  # whatever it is, it must not end the user's run
+                reason = str(error).partition("\n")[0].split(": ", 1)[-1]
+                self._assume(f"Compiled code could not be counted: {reason}")
                 estimates[key] = None
             else:
                 self.findings.assumptions.update(dict.fromkeys(trace.assumptions))
