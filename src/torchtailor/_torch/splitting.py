@@ -1,14 +1,14 @@
 """The private parts of FX graphs that splitting needs."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from torchtailor._torch.export import has_hooks
+from torchtailor._torch.export import has_hooks, storage_key
 from torchtailor._torch.schema import Op
 
 _GUARDS = "_guards_fn"
@@ -46,19 +46,55 @@ def call_with_hooks(module: nn.Module, forward: Callable[..., Any], args: Any, k
     return shell._call_impl(*args, **kwargs)
 
 
-def lazy_graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
-    """Generates its code on first use, which for a part that a back end compiles is never."""
-    return _LazyGraphModule(root, graph)
-
-
 def generate_code(module: nn.Module) -> None:
     """Until then, a lazy `GraphModule` hides its signature."""
     if isinstance(module, _LazyGraphModule):
         module.real_recompile()
 
 
+def drop_graph(twin: fx.GraphModule) -> None:
+    """The graph leads back to the module that it was made for, and so keeps that one's weights alive."""
+    del vars(twin)["_graph"]
+
+
 def share_tables(owner: nn.Module, borrower: nn.Module) -> None:
     vars(borrower).update(_modules=owner._modules, _parameters=owner._parameters, _buffers=owner._buffers)
+
+
+def weights_of(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, without the cost of naming them: this runs on every call."""
+    found = [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+    for child in module._modules.values():
+        found += () if child is None else weights_of(child)
+    return found
+
+
+def stamp(tensor: torch.Tensor) -> Hashable:
+    """Changes when the tensor is written to, converted or replaced."""
+    return storage_key(tensor), 0 if tensor.is_inference() else tensor._version
+
+
+class MovesWithOriginal(nn.Module):
+    """`to` and its kin reach `original` too, and leave the tensors that the two share as one."""
+
+    def _original(self) -> nn.Module:
+        raise NotImplementedError
+
+    def _after_moving(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        converted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def once(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in converted:
+                converted[id(tensor)] = tensor, fn(tensor)
+            return converted[id(tensor)][1]
+
+        self._original()._apply(once)
+        super()._apply(once, recurse)
+        self._after_moving()
+        return self
 
 
 def inductor(graph_module: fx.GraphModule, inputs: list[torch.Tensor]) -> Any:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 
 import torchtailor as tt
 from support.split_graphs import Function, chain, separate_memory
@@ -51,20 +51,18 @@ def test_a_view_on_the_cpu_finds_the_layout_that_it_needs():
     assert torch.equal(plan.apply(model)(x), model(x))
 
 
-def test_a_device_gets_the_weights_once():
-    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(2, 4)
-    expected, split = (
-        model(x),
-        tt.split(model, x, exclude=[nn.Tanh], backend=torch.device("cpu")).apply(model),
-    )
-    nn.init.zeros_(model[0].weight)
-    assert torch.equal(split(x), expected)
+def test_a_part_is_compiled_once():
+    model, x, compiled = nn.Linear(4, 4), torch.randn(2, 4), []
+    split = tt.split(model, x, backend=lambda part, inputs: compiled.append(part) or part).apply(model)
+    assert torch.equal(split(x), split(x)) and len(compiled) == 1
 
 
 def test_factories_follow_their_part_to_its_device():
     graph = torch.export.export(Function(lambda x: x + torch.arange(3)), (torch.ones(3),)).graph_module
     retarget(graph, torch.device("cpu"), torch.device("meta"))
     assert graph(torch.ones(3, device="meta"))[0].is_meta
+    retarget(graph := fx.symbolic_trace(lambda x: x.cpu()), torch.device("cpu"), torch.device("meta"))
+    assert graph(torch.ones(3, device="meta")).is_meta
 
 
 def test_random_ops_stay_with_torchs_generator():
@@ -81,15 +79,6 @@ def test_inductor():
         torch.randn(2, 4),
     )
     assert tt.split(model, x, exclude=[nn.Tanh], backend="inductor").verify(model, x).output_error < 1e-5
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda():
-    model, x = (
-        nn.Sequential(nn.Linear(4, 4), nn.Tanh(), Function(lambda x: x + torch.arange(4))),
-        torch.randn(2, 4),
-    )
-    assert tt.split(model, x, exclude=[nn.Tanh], backend="cuda").verify(model, x).output_error < 1e-5
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_keeps_metadata_and_input_order(planned):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda split, x, shift: split(x[:2], shift, scale=2.0), "planned for input 0=3x4:float32, not"),
+        (lambda split, x, shift: split(x[0], shift, scale=2.0), "planned for input 0=3x4:float32, not"),
         (lambda split, x, shift: split(x, shift.double(), scale=2.0), "float64"),
         (lambda split, x, shift: split(x, shift, scale=3.0), "other than tensors"),
         (lambda split, x, shift: split.train()(x, shift, scale=2.0), "split in eval mode"),

@@ -26,7 +26,7 @@ from torchtailor.passes.split.partition import assign_levels
 from torchtailor.passes.split.parts import Describer
 from torchtailor.passes.split.placement import Placement
 from torchtailor.passes.split.plan import SplitPlan
-from torchtailor.passes.split.rehearsal import split_profile
+from torchtailor.passes.split.rehearsal import deferred_profile
 from torchtailor.passes.split.source import Source, as_module, call_for, capture
 from torchtailor.passes.split.support import Names, Selector, Supports, listed, unsupported
 from torchtailor.profiling.estimate import estimate
@@ -92,7 +92,7 @@ def split(
         before=estimate(module, *call, device=source.home)
         if source.exported and not source.outcomes
         else profile,
-        after=split_profile(source, parts),
+        after=profile,  # Until `_defer_after` replaces it.
         parts=parts,
         left_behind=_left_behind(placement, names),
         backend=name,
@@ -105,6 +105,7 @@ def split(
     )
     # What a file cannot hold, this object still can.
     vars(plan).update(_given_backend=backend, _example_call=without_values(call))
+    plan._defer_after(deferred_profile(source, parts))
     return plan
 
 

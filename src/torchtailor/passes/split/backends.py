@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
-from torchtailor._torch.splitting import copy_of, inductor
+from torchtailor._torch.splitting import copy_of, inductor, share_tables, stamp, weights_of
 from torchtailor.errors import InputError, PlanError
 from torchtailor.graph.state import model_tensors
 from torchtailor.passes.split import onnx_runtime
@@ -51,17 +51,23 @@ def is_device(name: str | None) -> bool:
 def compiler_for(backend: str | torch.device | Compiler) -> Compiler:
     if callable(backend):
         return backend
+    if backend == "onnxruntime":
+        onnx_runtime.require_installed()
     return _OnDevice(torch.device(backend)) if is_device(backend_name(backend)) else _COMPILERS[str(backend)]
 
 
 class CompiledPart(nn.Module):
-    """Compiles at once for the planned inputs, and again for any others."""
+    """Compiles at once for the planned inputs, and again for any others or after its weights change."""
 
     graph_module: GraphModule
 
     def __init__(self, graph_module: GraphModule, part: Part, compiler: Compiler, home: torch.device) -> None:
         super().__init__()
-        vars(self)["graph_module"] = graph_module  # Not a child: the back end has the weights that count.
+        vars(self)["graph_module"] = (
+            graph_module  # Not a child, so that no back end changes the weights' names.
+        )
+        share_tables(graph_module, self)
+        self._stamps: list[Hashable] = []
         self._part, self._compiler = part, compiler
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         examples = [torch.zeros(t.shape, dtype=dtype_named(t.dtype), device=home) for t in part.inputs]
@@ -74,6 +80,12 @@ class CompiledPart(nn.Module):
 
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         part = self._part
+        for tensor, planned in zip(given, part.inputs, strict=True):
+            if not isinstance(tensor, Tensor):
+                raise PlanError(
+                    f"{part.name} was planned for a tensor as {planned.node}, not {type(tensor).__name__}. "
+                    "Make a plan for this call."
+                )
         inputs = [
             with_order(tensor, planned.strides) for tensor, planned in zip(given, part.inputs, strict=True)
         ]
@@ -89,6 +101,8 @@ class CompiledPart(nn.Module):
             results = compiled(*inputs)
         except Exception as error:
             raise self._failure("run", error) from error
+        if part.stateful:
+            self._stamps = self._weight_stamps()
         results = (results,) if isinstance(results, Tensor) else tuple(results or ())
         if len(results) != len(part.outputs) + len(part.written):
             wanted = len(part.outputs) + len(part.written)
@@ -102,9 +116,18 @@ class CompiledPart(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Sessions and kernels cannot be copied, so a copy compiles again."""
-        return {**super().__getstate__(), "_compiled": {}}
+        return {**super().__getstate__(), "_compiled": {}, "_stamps": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        share_tables(self.graph_module, self)
+
+    def _weight_stamps(self) -> list[Hashable]:
+        return [stamp(weight) for weight in weights_of(self)]
 
     def _compiled_for(self, inputs: list[Tensor]) -> Callable[..., Any]:
+        if (stamps := self._weight_stamps()) != self._stamps:  # The back end may hold copies.
+            self._compiled, self._stamps = {}, stamps
         is_general = isinstance(self._compiler, _OnDevice)
         key = () if is_general else tuple((tensor.shape, tensor.dtype) for tensor in inputs)
         if key not in self._compiled:
@@ -153,8 +176,16 @@ class _OnDevice:
     """Moves each weight once, however many parts use it."""
 
     def __init__(self, device: torch.device) -> None:
+        try:
+            torch.empty(0, device=device)
+        except Exception as error:
+            detail = next(iter(str(error).strip().splitlines()), "")
+            raise PlanError(
+                f"This machine cannot use the device '{device}': {detail}\n"
+                "Apply the plan where there is one, or pass another backend=."
+            ) from error
         self._device = device
-        self._moved: dict[int, tuple[Tensor, Tensor]] = {}
+        self._moved: dict[int, tuple[Tensor, Hashable, Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_device": self._device, "_moved": {}}
@@ -166,17 +197,20 @@ class _OnDevice:
         for module in moved.modules():
             if isinstance(module, GraphModule):
                 retarget(module, home, self._device)
+            elif isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
         return functools.partial(self._run, moved, home)
 
     def _move(self, weight: Tensor) -> Tensor:
-        if id(weight) not in self._moved:
+        if id(weight) not in self._moved or self._moved[id(weight)][1] != stamp(weight):
             moved = weight.detach().to(self._device, copy=True)
             is_parameter = isinstance(weight, nn.Parameter)
             self._moved[id(weight)] = (
                 weight,
+                stamp(weight),
                 nn.Parameter(moved, requires_grad=False) if is_parameter else moved,
             )
-        return self._moved[id(weight)][1]
+        return self._moved[id(weight)][2]
 
     def _run(self, module: GraphModule, home: torch.device, *inputs: Tensor) -> list[Tensor]:
         copies = [tensor.to(self._device, copy=True) for tensor in inputs]
@@ -195,4 +229,6 @@ def retarget(graph_module: GraphModule, home: torch.device, device: torch.device
 
     for node in graph_module.graph.nodes:
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), swap)
+        if node.op == "call_method" and node.target == home.type:  # `x.cpu()`
+            node.target, node.args = "to", (node.args[0], device)
     graph_module.recompile()

@@ -33,10 +33,15 @@ class Placement:
         self.facts, self.effects, self._output = facts, effects, output
         self.carried: dict[Node, tuple[Node, ...]] = {}
         """With the values that each needs from other nodes."""
+        self.nodes: list[Node] = []
+        arguments: set[Node] = set()
         for node in facts:
-            if self._can_be_carried(node):
+            if node.op == "placeholder" or self._is_item_of(node, arguments):
+                arguments.add(node)
+            elif self._can_be_carried(node):
                 self.carried[node] = self.reads(node)
-        self.nodes = [node for node in facts if node.op.startswith("call") and node not in self.carried]
+            elif node.op != "get_attr":
+                self.nodes.append(node)
         self.index = {node: index for index, node in enumerate(self.nodes)}
         self.returned = set(self.reads(output))
         self.reasons: dict[Node, str] = {}
@@ -108,6 +113,15 @@ class Placement:
             for node, found in readers.items()
             if self.facts[node].is_tensor and node not in self.carried
         ]
+
+    def _is_item_of(self, node: Node, arguments: set[Node]) -> bool:
+        """Taking a tensor out of a list or a dict of the caller's is no work for a part."""
+        if node.target not in (operator.getitem, getattr) or node.op != "call_function":
+            return False
+        whole = node.args[0]
+        if not (isinstance(whole, Node) and whole in arguments and node.all_input_nodes == [whole]):
+            return False
+        return not self.facts[whole].is_tensor and not self.effects.writers(whole)
 
     def _can_be_carried(self, node: Node) -> bool:
         if node.op == "get_attr":

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +25,7 @@ from torchtailor.profiling.real_run import restored
 from torchtailor.records.files import Format
 from torchtailor.records.plan import Verification
 from torchtailor.records.split import SplitRecord
+from torchtailor.report.profile import Profile
 from torchtailor.report.split import split_view
 from torchtailor.report.split_drawing import split_svg
 
@@ -33,6 +34,22 @@ class SplitPlan(Plan, SplitRecord):
     """Which ops go in which part, and why the others stay on the CPU."""
 
     FORMAT: ClassVar[Format] = Format("split-plan", version=1)
+
+    def _defer_after(self, profile: Callable[[], Profile]) -> None:
+        """It takes a second trace, which whoever only wants the parts need not wait for."""
+        del vars(self)["after"]
+        vars(self)["_profile_after"] = profile
+
+    def __getattr__(self, name: str) -> Profile:
+        if name != "after" or "_profile_after" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        with collector_paused():
+            vars(self)["after"] = vars(self)["_profile_after"]()
+        del vars(self)["_profile_after"]
+        return self.after
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"after": self.after, **vars(self)}
 
     def apply(
         self, model: Any, args: Any = None, kwargs: Any = None, *, backend: Backend = None
@@ -65,13 +82,15 @@ class SplitPlan(Plan, SplitRecord):
         `tolerance` is the largest error allowed, as a share of a tensor's largest value.
         """
         call, module = call_for(model, args, kwargs), as_module(model)
-        source = self._source(module, call)
+        has_example = self.example or "_example_call" in vars(self)
+        source = self._source(module, None if has_example else call)
         fitted = self._assemble(source, self._backend(backend))
         try:
             with _without_encoder_fast_path():
                 return verify(module, fitted, *call, Trial(train=None, tolerance=tolerance))
         except PlanError:
-            _raise_first_drift(module, self._assemble(source, None), fitted, call, tolerance)
+            plain = self._assemble(source, None)
+            _raise_first_drift(module, plain._serving(*call), fitted._serving(*call), call, tolerance)
             raise
 
     def __rich__(self) -> RenderableType:
@@ -129,7 +148,7 @@ class SplitPlan(Plan, SplitRecord):
                 )
                 if compiler and part.accelerated:
                     children[part.name] = CompiledPart(graph, part, compiler, source.home)
-            return SplitModule(source, self, children, compiled=compiler is not None)
+            return SplitModule(source, self, children, compiler)
         except KeyError as error:
             raise PlanError(f"The plan is damaged: its parts do not provide the node {error}.") from None
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from torchtailor._torch.splitting import copy_calling_convention, lazy_graph_module
+from torchtailor._torch.portable import PortableGraphModule
+from torchtailor._torch.splitting import copy_calling_convention
 from torchtailor.passes.split.interpreter import attribute
 from torchtailor.records.split import Part
 
@@ -24,11 +25,11 @@ def extract(
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
-    return lazy_graph_module(root, graph)
+    return PortableGraphModule(root, graph)
 
 
 def outer_nodes(graph: Graph, parts: Sequence[Part]) -> list[Node]:
-    """What runs outside the parts: weights that are written or returned, and sizes that are returned."""
+    """What runs outside the parts: items of arguments, written weights, and what is only returned."""
     made = {tensor.node for part in parts for tensor in part.outputs}
     needed = {tensor.node for part in parts for tensor in part.inputs}
     found = []
@@ -51,6 +52,8 @@ def wire(root: GraphModule, parts: Sequence[Part]) -> tuple[Graph, dict[str, Any
         if node.op == "get_attr":
             held[f"held_{node.name}"] = attribute(root, node)
             values[node.name] = graph.create_node("get_attr", f"held_{node.name}", name=node.name)
+        elif all(argument.name in values for argument in node.all_input_nodes):
+            values[node.name] = graph.node_copy(node, lambda argument: values[argument.name])
     for part in parts:
         results = graph.create_node("call_module", part.name, tuple(values[t.node] for t in part.inputs))
         for number, name in enumerate((*(tensor.node for tensor in part.outputs), *part.written)):
@@ -60,7 +63,7 @@ def wire(root: GraphModule, parts: Sequence[Part]) -> tuple[Graph, dict[str, Any
             else:
                 graph.call_function(write_back, (values[name], item))
     for node in (*outer, root.graph.output_node()):
-        if node.op != "get_attr":
+        if node.name not in values:
             values[node.name] = graph.node_copy(node, lambda argument: values[argument.name])
     return graph, held
 

@@ -87,7 +87,14 @@ def unsupported(supports: Supports, nodes: Sequence[Node], names: Names, facts: 
         return _refused(lambda node: table.is_node_supported(names.modules, node), nodes, facts)
     if callable(supports) and not isinstance(supports, (Op, OpPacket, type)):
         return _refused(supports, nodes, facts)
-    ops = _op_set(listed(supports, "supports, unless it is a function of a node,"), "supports")
+    given = listed(supports, "supports, unless it is a function of a node,")
+    ops = _op_set(given, "supports")
+    for name in sorted(op for op in ops if isinstance(op, str) and op.startswith("aten.")):
+        is_known = hasattr(torch.ops.aten, name.split(".")[1])
+        if not is_known and not any(names.is_one_of(node, frozenset([name])) for node in nodes):
+            raise InputError(
+                f"supports: torch has no op {name!r}.{suggestion(name, set(map(names.op, nodes)))}"
+            )
     return [node for node in nodes if not names.is_one_of(node, ops)]
 
 

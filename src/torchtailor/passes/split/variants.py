@@ -1,0 +1,89 @@
+"""The same split for inputs of other sizes, which an exported graph has built in."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, Node
+
+from torchtailor._torch.dispatch import untapped
+from torchtailor._torch.export import has_hooks
+from torchtailor.errors import PlanError
+from torchtailor.graph.origin import module_path
+from torchtailor.graph.structure import flatten
+from torchtailor.passes.calls import Call
+from torchtailor.passes.split.backends import Compiler
+from torchtailor.passes.split.source import Source
+from torchtailor.records.split import SplitRecord
+
+_MOST_KEPT = 8
+Place = tuple[str, str, int]
+"""A node's module, its op, and how many such came before it."""
+
+
+class Variants:
+    """Splits the model again, with each op on the side where the plan has it."""
+
+    def __init__(
+        self, source: Source, plan: SplitRecord, parts: Mapping[str, nn.Module], compiler: Compiler | None
+    ) -> None:
+        self._parts, self._compiler, self._device = dict(parts), compiler, plan.device
+        left = {op.node for op in plan.left_behind}
+        places = _places(source.graph_module.graph)
+        self._is_taken = {place: node.name not in left for node, place in places.items()}
+        ops_left = {place[1] for place, is_taken in self._is_taken.items() if not is_taken}
+        self._ops_always_taken = {place[1] for place in self._is_taken} - ops_left
+        self._made: dict[Hashable, nn.Module] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_made": {}}
+
+    def for_call(self, split: nn.Module, model: nn.Module, call: Call) -> nn.Module:
+        self._require_free(split)
+        key = tuple(tensor.shape for tensor in flatten(call).tensors)
+        made = self._made.pop(key, None)
+        if made is None:
+            with untapped():  # The caller may be `estimate`.
+                made = self._make(model, call)
+        self._made[key] = made
+        if len(self._made) > _MOST_KEPT:
+            del self._made[next(iter(self._made))]
+        return made
+
+    def _require_free(self, split: nn.Module) -> None:
+        if self._device:
+            cause = f"Its parts were cut to fit {self._device} at those sizes."
+        elif any(getattr(split, name) is not part or has_hooks(part) for name, part in self._parts.items()):
+            cause = "A part was replaced or has hooks, which parts for other sizes would lack."
+        else:
+            return
+        raise PlanError(
+            f"The split was planned for inputs of other sizes. {cause} "
+            "Make a plan for this call, or split an ExportedProgram with dynamic shapes."
+        )
+
+    def _make(self, model: nn.Module, call: Call) -> nn.Module:
+        places: dict[Node, Place] = {}
+
+        def supports(node: Node) -> bool:
+            if not places:
+                places.update(_places(node.graph))
+            # Other sizes can add ops.
+            return self._is_taken.get(places[node], places[node][1] in self._ops_always_taken)
+
+        # The planner builds the module that holds this object, so it cannot be imported above.
+        from torchtailor.passes.split import split
+
+        return split(model, *call, supports=supports, backend=self._compiler).apply(model)
+
+
+def _places(graph: Graph) -> dict[Node, Place]:
+    seen: Counter[tuple[str, str]] = Counter()
+    places = {}
+    for node in graph.nodes:
+        if node.op.startswith("call"):
+            kind = module_path(node), str(getattr(node.target, "__name__", node.target))
+            places[node] = (*kind, seen[kind])
+            seen[kind] += 1
+    return places
