@@ -90,7 +90,8 @@ def compare(batch, length):
         print(f"{'':10}{'peak, MiB':>10}{'predicted ms':>14}{'ratio':>7}{'real ms':>9}{'ratio':>7}")
         for name, profile in predicted.items():
             seconds = profile.seconds.total
-            forecast = f"{profile.memory.peak / MIB:10.1f}{seconds * 1e3:14.0f}{seconds / plan.after.seconds.total:7.2f}"
+            ratio = seconds / plan.after.seconds.total
+            forecast = f"{profile.memory.peak / MIB:10.1f}{seconds * 1e3:14.0f}{ratio:7.2f}"
             print(
                 f"{name:10}{forecast}{real[name] * 1e3:9.0f}{real[name] / real['searched']:7.2f}", flush=True
             )

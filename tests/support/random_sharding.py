@@ -12,6 +12,7 @@ from support import random_graphs
 from support.dimension_cases import CASES
 from support.shard_cases import device_mesh
 from support.sharding import MODELS, whole
+from torchtailor.graph.export import ExportError
 from torchtailor.graph.structure import flatten
 from torchtailor.passes.shard.groups import Groups
 from torchtailor.passes.shard.problem import Assignment, Capture, Problem
@@ -104,6 +105,29 @@ def random_cuts_of_random_graphs(mesh, seeds):
     assert trained >= len(seeds) / 3
 
 
+class Irregular(nn.Module):
+    """Regions with modes of their own, sizes that depend on values, and an op that reads its storage."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.cast, self.last = (nn.Linear(6, 6) for _ in range(3))
+
+    def forward(self, x):
+        with torch.no_grad():
+            features = self.frozen(x).tanh()
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = self.cast(features * x)
+        hidden = self.last(rounded.float()).t() + x
+        return hidden.as_strided((3, 3), (7, 2)), hidden[x > 0].sum(), rounded
+
+
+def random_cuts_of_irregular_ops(mesh):
+    model, args = Irregular(), (torch.randn(6, 6),)
+    kinds = problem_of(model, args, {}, mesh).kinds
+    assert [len(kind.factors) for node, kind in kinds.items() if "linear" in node.name] == [3, 3, 3]
+    assert_same_with_random_cuts(model, args, {}, mesh, draws=4, tolerance=0.1)  # bfloat16
+
+
 class OneOp(nn.Module):
     def __init__(self, name, arguments):
         super().__init__()
@@ -135,7 +159,10 @@ def every_strategy_of_every_rule(mesh, stride):
             results(lambda each, args, kwargs: each(*args), model, args, {})
         except RuntimeError:  # It has no derivative.
             args = tuple(t.detach() for t in args)
-        problem = problem_of(model, args, {}, mesh)
+        try:
+            problem = problem_of(model, args, {}, mesh)
+        except ExportError:  # The op reads values.
+            continue
         if "empty" in name or any(map(problem.source.effects.is_random, problem.source.ops)):
             continue
         each = {node: kind.strategies(frozenset()) for node, kind in problem.kinds.items()}

@@ -17,7 +17,7 @@ _FAILED = "It failed on rank 0."
 
 
 def run_on_ranks(world, cases, seconds=900):
-    """Run each of `{name: (function, *arguments)}` in one set of processes, and fail with all that went wrong."""
+    """Run each of `{name: (function, *arguments)}` in one set of processes; fail with all that went wrong."""
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("spawn")
         processes = [

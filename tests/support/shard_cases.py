@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import operator
 import os
 from pathlib import Path
 
@@ -41,7 +42,9 @@ def assert_as_planned(plan, sharded, args, kwargs, **step):
     assert peak == pytest.approx(predicted, rel=0.05)
     with sharding.spied_collectives(device_mesh(plan.mesh)) as seen:
         rank_peak(sharded, args, kwargs, **step)
-    assert seen == sharding.planned_on_gloo(plan) * 2
+    expected = sharding.planned_on_gloo(plan) * 2
+    assert [each[:2] for each in seen] == [each[:2] for each in expected]
+    assert seen == expected if dist.get_rank() == 0 else all(map(operator.le, seen, expected))
 
 
 def training(name, mesh, budget):

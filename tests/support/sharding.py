@@ -133,7 +133,7 @@ def rank_peak(model, args, kwargs, optimizer=None, loss=default_loss, autocast=N
 
 @contextlib.contextmanager
 def spied_collectives(device_mesh):
-    """Yields a list that fills with `(kind, mesh dimension, bytes)` for each call into `torch.distributed`."""
+    """Yields a list that gets `(kind, mesh dimension, bytes)` for each call into `torch.distributed`."""
     kinds = {
         "all_reduce": "all-reduce",
         "all_gather_single": "all-gather",

@@ -24,7 +24,7 @@ def without_ownership(tensor: Tensor) -> Tensor:
 
 def saving_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost hooks for saved tensors."""
-    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+    return _C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def own_tables(module: nn.Module) -> None:

@@ -48,7 +48,7 @@ class Network:
 
 
 def collective_seconds(kind: CollectiveKind, nbytes: int, ranks: int, link: Link) -> float:
-    """As on a ring, where an all-reduce is a reduce-scatter and an all-gather. `nbytes` is the whole buffer."""
+    """As on a ring, where an all-reduce goes round twice. `nbytes` is the whole buffer."""
     rounds = (ranks - 1) * (2 if kind == "all-reduce" else 1)
     return rounds * (link.latency + nbytes / ranks / link.bandwidth)
 
@@ -79,7 +79,7 @@ def _given_link(key: str, value: Any) -> Link:
     is_pair = isinstance(value, (tuple, list)) and len(value) == 2
     if not (is_pair and all(isinstance(figure, numbers.Real) for figure in value) and _is_sane(Link(*value))):
         raise InputError(
-            f"links[{key!r}] must be (latency in seconds, bytes per second), like (5e-6, 25e9), not {value!r:.80}."
+            f"links[{key!r}] must be (seconds, bytes per second), like (5e-6, 25e9), not {value!r:.80}."
         )
     return Link(*map(float, value))
 

@@ -45,7 +45,7 @@ class Collective:
     subject: str
     """The weight, or the module and op, whose value or gradient it carries."""
     nbytes: int
-    """Of the largest buffer on a rank."""
+    """Of the largest buffer on the first rank, whose pieces are the largest."""
     seconds: float
 
 
@@ -85,8 +85,8 @@ class ShardRecord(PlanRecord):
     """Those of one step, in order."""
     peaks: tuple[int, ...]
     """For each rank, in the mesh's row-major order."""
-    gap: float | None
-    """How much better than this plan, as a share, the solver could not rule out. `None` if it gave no bound."""
+    gap: float
+    """How much better than this plan, as a share, the solver could not rule out."""
     terms: Terms
     schedule: Schedule
 

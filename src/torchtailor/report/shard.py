@@ -33,8 +33,7 @@ def shard_view(plan: ShardRecord, *, whole: bool = False) -> RenderableType:
 
 
 def _mesh_line(plan: ShardRecord) -> str:
-    gap = "unknown" if plan.gap is None else f"{plan.gap:.1%}"
-    return f"Mesh    {format_shape(plan.mesh)}; the solver's gap is {gap}"
+    return f"Mesh    {format_shape(plan.mesh)}; the solver's gap is {plan.gap:.1%}"
 
 
 def _memory_view(plan: ShardRecord) -> RenderableType:
@@ -84,5 +83,6 @@ def _collectives_view(collectives: Sequence[Collective], most: int | None) -> Re
                 )
         tables.append(table if table.row_count else None)
     hidden = [each for key, members in alike.items() if key not in shown for each in members]
-    rest = f"and {len(hidden)} more, which take {format_seconds(sum(each.seconds for each in hidden))}. The HTML page lists all."
+    their_time = format_seconds(sum(each.seconds for each in hidden))
+    rest = f"and {len(hidden)} more, which take {their_time}. The HTML page lists all."
     return stack([*tables, plain(rest) if hidden else None]) if collectives else None

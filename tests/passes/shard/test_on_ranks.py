@@ -46,6 +46,7 @@ def test_two_by_two_ranks():
         (cases.odd_vocabulary, GRID),
         (cases.dropout, GRID),
         (drawn.random_cuts_of_random_graphs, GRID, range(3)),
+        (drawn.random_cuts_of_irregular_ops, GRID),
     )
 
 

@@ -88,7 +88,7 @@ def test_gathered_weights_are_not_kept_for_backward():
 
 
 @pytest.mark.parametrize(
-    ("mesh", "tokens"), [((4,), 64), ((4,), 4096), *[((2, 8), 64), ((2, 8), 4096)] * SLOW]
+    ("mesh", "tokens"), [((4,), 4096), *[((4,), 64), ((2, 8), 64), ((2, 8), 4096)] * SLOW]
 )
 def test_it_is_never_slower_than_a_usual_plan_that_fits(mesh, tokens):
     from gpt import GPT

@@ -56,7 +56,7 @@ def _calibrate_links(backend: str) -> None:
     if missing := [name for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR") if name not in os.environ]:
         raise InputError(f"WORLD_SIZE is set but {missing[0]} is not. Use torchrun, or unset WORLD_SIZE.")
     local_rank = int(os.environ["LOCAL_RANK"])
-    place = torch.device(backend, local_rank if backend == "cuda" else None)
+    place = torch.device(f"cuda:{local_rank}" if backend == "cuda" else "cpu")
     device = resolve_device(None, place)
     if backend == "cuda":
         torch.cuda.set_device(place)

@@ -57,10 +57,10 @@ def shard(
     Args:
         mesh: one or two sizes, the last over neighbouring ranks; or a number of devices, to pick the sizes.
         budget: for each rank's whole peak: bytes, a size like `"24GiB"`, or `"min"`. By default the device's.
-        pin: from globs of parameter names to `Shard(dim)` or `Replicate()`, one for each dimension of the mesh.
+        pin: from globs of parameter names to a `Shard(dim)` or `Replicate()` for each mesh dimension.
         loss_only: training calls that yield a loss return `None` for the other outputs.
         per_rank_batch: the inputs are one rank's own batch, and it gets its own rows of the outputs.
-        links: `"within"` and `"between"` nodes, each `(latency in seconds, bytes per second)`, and `"node_size"`.
+        links: `"within"` and `"between"` nodes, each `(latency, bytes per second)`, and `"node_size"`.
         time_limit: the seconds after which the solver settles for the best plan so far.
 
     Raises:

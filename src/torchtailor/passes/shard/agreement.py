@@ -34,7 +34,7 @@ def gathered(value: Result, groups: Sequence[Any]) -> list[Result]:
 def together(
     work: Callable[[], Result], groups: Sequence[Any], *, share: bool = False
 ) -> tuple[Result, list[Any]]:
-    """Run `work` on each rank; if it raises on any, all raise. With `share`, all get everyone's results too."""
+    """Run `work` on each rank; if it raises on any, all raise. With `share`, all get all results too."""
     try:
         result = work()
     except Exception as error:
@@ -50,7 +50,7 @@ def together(
 
 
 def agree_on_call(wire: Wire, device: torch.device, call: str, common: Sequence[Tensor], seed: int) -> int:
-    """Raise unless all ranks describe their `call` alike and hold the same `common`. Returns the first's seed."""
+    """Raise unless all ranks have the same `call` and `common`. Returns the first rank's seed."""
     digest = int.from_bytes(hashlib.sha256(call.encode()).digest()[:6], "big")
     rows = _exchange(
         wire, torch.tensor([digest, seed, *_checksum(common)], dtype=torch.float64, device=device)
@@ -59,8 +59,8 @@ def agree_on_call(wire: Wire, device: torch.device, call: str, common: Sequence[
     for rank, row in enumerate(rows):
         if row[0] != first[0]:
             raise PlanError(
-                f"Ranks 0 and {rank} called the sharded model differently: with other shapes, options, training "
-                "flags, grad mode or autocast. All ranks must make the same calls."
+                f"Ranks 0 and {rank} called the sharded model differently: with other shapes, options, "
+                "training flags, grad mode or autocast. All ranks must make the same calls."
             )
         if abs(row[2] - first[2]) > _ROUNDING * max(row[3], first[3]):
             raise PlanError(

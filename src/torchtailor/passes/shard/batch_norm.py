@@ -9,6 +9,7 @@ from torch.fx.node import map_arg
 from torchtailor._torch.schema import parameters
 from torchtailor.graph.calls import call_of
 from torchtailor.graph.origin import origin
+from torchtailor.passes.shard.regions import modes_of
 
 aten = torch.ops.aten
 
@@ -34,7 +35,9 @@ class _Speller:
         node = self._node.graph.call_function(op, args, kwargs)
         examples: Any = map_arg(args, lambda argument: argument.meta["val"])
         with torch.no_grad():
-            node.meta.update(val=op(*examples, **kwargs), origin=origin(self._node))
+            node.meta.update(
+                val=op(*examples, **kwargs), origin=origin(self._node), modes=modes_of(self._node)
+            )
         return node
 
     def normalise(self, given: dict[str, Any]) -> Node:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ def only_the_loss(module: nn.Module, forward: Callable[..., Any], args: Any, kwa
         names = (field.name for field in dataclasses.fields(output) if field.init)
         return type(output)(**{name: loss if name == "loss" else None for name in names})  # type: ignore[misc]
     if isinstance(output, tuple):
-        return type(output)(*(item if item is loss else None for item in output))
+        return cast(Any, type(output))(*(item if item is loss else None for item in output))
     result = copy.copy(output)
     fields = result if isinstance(result, dict) else vars(result)
     fields.update({name: None for name in fields if name != "loss"})
@@ -91,7 +91,7 @@ def require_plain(model: nn.Module) -> None:
             raise InputError(f"Parameter {name!r} has no shape yet. Run the model once before sharding it.")
         if is_wrapper(parameter) or parameter.layout is not torch.strided or parameter.is_quantized:
             raise InputError(
-                f"Parameter {name!r} is a {type(parameter.data).__name__} that is sharded, sparse or quantised "
+                f"Parameter {name!r} is sharded, sparse or quantised "
                 "already. Shard the model with plain weights."
             )
     for name, module in model.named_modules():

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 from torch.fx import Node
 
@@ -17,7 +17,7 @@ Styles = tuple[Style, ...]
 
 
 def usual_styles(mesh: Mesh) -> list[Styles]:
-    pure: list[Styles] = [("data",) * len(mesh), ("fsdp",) * len(mesh), ("megatron",) * len(mesh)]
+    pure: list[Styles] = [(style,) * len(mesh) for style in get_args(Style)]
     return pure if len(mesh) == 1 else [*pure, ("data", "megatron"), ("fsdp", "megatron")]
 
 

@@ -59,7 +59,7 @@ def _trimmed(hop: _Hop, piece: Tensor) -> Tensor:
 def _slabs(hop: _Hop, tensor: Tensor) -> Tensor:
     """Every rank's piece along the target axis, stacked."""
     axis, step = hop.target, piece_size(hop.target.size, hop.ranks)
-    digits = _resized(tensor, axis, axis.size, step * hop.ranks).unflatten(
+    digits: Tensor = _resized(tensor, axis, axis.size, step * hop.ranks).unflatten(
         axis.dim, (axis.outer, hop.ranks, step * axis.inner)
     )
     return digits.movedim(axis.dim + 1, 0).contiguous().flatten(axis.dim + 1, axis.dim + 2)
@@ -168,7 +168,8 @@ def _unchanged(tensor: Tensor, saved_version: int) -> Tensor:
     """With hooks, autograd leaves this check to us."""
     if version(tensor) != saved_version:
         raise RuntimeError(
-            f"a tensor of shape {list(tensor.shape)} that backward needs has been modified by an inplace operation"
+            f"a tensor of shape {list(tensor.shape)} that backward needs has been modified by an "
+            "inplace operation"
         )
     return tensor
 

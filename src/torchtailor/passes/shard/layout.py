@@ -51,7 +51,7 @@ def all_ranks(mesh: Mesh) -> list[Rank]:
 
 
 def replicated(mesh: Mesh) -> Layout:
-    return ("whole",) * len(mesh)
+    return tuple("whole" for _ in mesh)
 
 
 def piece_size(size: int, ranks: int) -> int:

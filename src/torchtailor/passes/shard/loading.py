@@ -102,7 +102,7 @@ def _keys(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], path: Path) -
     complete = [prefix for prefix, keys in attempts.items() if len(keys) == len(names)]
     if len(complete) > 1 and "" not in complete:
         raise InputError(
-            f"{path} holds the model twice, under {complete[0]!r} and {complete[1]!r}. Save one alone."
+            f"{path} holds the model under both {complete[0]!r} and {complete[1]!r}. Save one alone."
         )
     keys = max(attempts.values(), key=len)
     for name, tensor in tensors.items():

@@ -29,8 +29,8 @@ def meshes_of(mesh: Any, node_size: int, pins: Mapping[str, Dims]) -> list[Mesh]
         found = [shape for shape in found if len(shape) == len(dims)]
         if not found:
             raise InputError(
-                f"The pin for {name!r} has {len(dims)} placement{'s' * (len(dims) != 1)}, which does not suit "
-                f"the mesh {mesh}. Give one placement for each dimension of the mesh."
+                f"The pin for {name!r} has {len(dims)} placement{'s' * (len(dims) != 1)}, which does not "
+                f"suit the mesh {mesh}. Give one placement for each dimension of the mesh."
             )
     return found
 
@@ -43,7 +43,8 @@ def _sizes(mesh: Any) -> Mesh:
         if is_numeric and len(sizes) in (1, 2) and min(sizes) >= 1 and math.prod(sizes) <= _MOST_RANKS:
             return sizes
     raise InputError(
-        f"mesh must be a number of devices (up to {_MOST_RANKS:,}), or one or two sizes like (2, 4), not {mesh!r:.80}."
+        f"mesh must be a number of devices (up to {_MOST_RANKS:,}), or one or two sizes like (2, 4), "
+        f"not {mesh!r:.80}."
     )
 
 

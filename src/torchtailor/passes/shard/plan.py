@@ -36,7 +36,7 @@ class ShardPlan(Plan, ShardRecord):
 
     FORMAT = Format("shard-plan")
 
-    def apply(  # type: ignore[override]
+    def apply(
         self,
         model: Model,
         device_mesh: DeviceMesh | None = None,
@@ -44,10 +44,10 @@ class ShardPlan(Plan, ShardRecord):
         checkpoint: StrPath | None = None,
         loss: Loss | None = None,
     ) -> Model:
-        """A model of the same class whose parameters are DTensors. Every rank calls this; `model` stays as it was.
+        """A model of the same class whose parameters are DTensors. Every rank calls this.
 
         Args:
-            model: with real weights, of which the first rank's count, or on `meta`.
+            model: with real weights, of which the first rank's count, or on `meta`. It stays as it was.
             device_mesh: of the plan's shape. By default one over all ranks.
             checkpoint: the weights: a `torch.distributed.checkpoint`, safetensors, or a file of `torch.save`.
             loss: that of a plan from a file, for when the model must plan again.
@@ -83,7 +83,7 @@ class ShardPlan(Plan, ShardRecord):
         """On every rank, really run the step whole and sharded, with dropout off. The peak is this rank's.
 
         Raises:
-            PlanError: on every rank, if outputs, gradients or buffers differ, or a real peak is above the budget.
+            PlanError: on every rank, if outputs, gradients or buffers differ, or a peak is above the budget.
         """
         mesh, loss = self._device_mesh(device_mesh), loss or self._known("loss")
         sharded = self.apply(model, mesh, loss=loss)
@@ -115,8 +115,8 @@ class ShardPlan(Plan, ShardRecord):
     def _device_mesh(self, given: DeviceMesh | None) -> DeviceMesh:
         if not (dist.is_available() and dist.is_initialized()):
             raise PlanError(
-                f"A sharded model runs on {math.prod(self.mesh)} processes. Start them with torchrun, and call "
-                "torch.distributed.init_process_group() first."
+                f"A sharded model runs on {math.prod(self.mesh)} processes. Start them with torchrun, "
+                "and call torch.distributed.init_process_group() first."
             )
         if given is None:
             _, meshes = together(
@@ -152,6 +152,6 @@ class ShardPlan(Plan, ShardRecord):
 def _require_same(values: list[Any]) -> None:
     if (rank := next((rank for rank, value in enumerate(values) if value != values[0]), None)) is not None:
         raise PlanError(
-            f"Ranks 0 and {rank} hold different plans. Plan once, and give all ranks that plan: save and load it, "
-            "or send it with torch.distributed.broadcast_object_list."
+            f"Ranks 0 and {rank} hold different plans. Plan once, and give all ranks that plan: save and "
+            "load it, or send it with torch.distributed.broadcast_object_list."
         )

@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
@@ -86,8 +87,8 @@ def _batch_dim(own: Shape | None, whole: Shape | None, world: int) -> int | None
         if own == whole:
             return None
     raise InputError(
-        f"per_rank_batch cannot tell a rank's share of an output of shape {whole}, which for one rank's batch "
-        f"is {own}. Pass every rank the whole batch."
+        f"per_rank_batch cannot tell a rank's share of an output of shape {whole}, which for one rank's "
+        f"batch is {own}. Pass every rank the whole batch."
     )
 
 
@@ -115,7 +116,8 @@ class Problem:
         return self.item_of(value, assignment.strategies.get(value.all_input_nodes[0]))
 
     def item_of(self, item: Node, strategy: Strategy | None) -> Layout:
-        return strategy.outputs[item.args[1]] if strategy and any(strategy.choices) else self.whole  # type: ignore[call-overload, no-any-return]
+        index = cast(int, item.args[1])
+        return strategy.outputs[index] if strategy and any(strategy.choices) else self.whole
 
     def route(self, value: Node, source: Layout, target: Layout) -> Route:
         return self.router.route(self.source.shapes[value], self.source.itemsize(value), source, target)
@@ -160,7 +162,7 @@ class Problem:
         for node, layout in layouts.items():
             if node in self.source.rigid and layout != self.whole:
                 raise PlanError(
-                    f"{self.source.weights[node]!r} cannot be sharded, because this call changes it in place. "
+                    f"{self.source.weights[node]!r} cannot be sharded, as this call changes it in place. "
                     "Pin it to Replicate()."
                 )
         return layouts

@@ -72,7 +72,7 @@ def rehearse(problem: Problem, assignment: Assignment) -> Rehearsal:
 
 
 def _coordinates_to_trace(problem: Problem, assignment: Assignment, mesh_dim: int) -> list[int]:
-    """One serves if all do the same. Otherwise the first has the largest pieces and the last the most keys."""
+    """One serves if all do the same. Else the first has the largest pieces and the last the most keys."""
     ranks = problem.mesh[mesh_dim]
     splits = ((layout[mesh_dim], shape) for layout, shape in _layouts(problem, assignment))
     is_uneven = any(isinstance(split, Split) and not is_even(split, shape, ranks) for split, shape in splits)

@@ -79,17 +79,17 @@ class Router:
         return self._routes[key]
 
     def _moves(self, shape: Shape, source: Layout, target: Layout) -> Iterator[Move]:
-        """Each goes to the target's placement or gathers a split that is in the way, so routes have no loops."""
+        """Each goes to the target's placement or makes the value whole, so routes have no loops."""
         for mesh_dim, (old, wanted) in enumerate(zip(source, target, strict=True)):
             for new in dict.fromkeys((wanted, "whole")) if old != wanted else ():
-                layout: Layout = (*source[:mesh_dim], new, *source[mesh_dim + 1 :])  # type: ignore[assignment]
+                layout: Layout = (*source[:mesh_dim], new, *source[mesh_dim + 1 :])
                 actions = _ACTIONS.get((_kind(old), _kind(layout[mesh_dim])))
                 is_one_dim = isinstance(old, Split) and isinstance(new, Split) and old.dim == new.dim
                 if actions and not is_one_dim and is_valid(layout, shape, self.mesh):
                     yield Move(mesh_dim, source, layout, *actions)
 
     def _seconds(self, action: Action, move: Move, shape: Shape, itemsize: int) -> float:
-        if action == "keep" or action == "take":  # noqa: PLR1714 (narrows the type)
+        if action == "keep" or action == "take":
             return 0.0
         elements = max(self.elements(move.source, shape), self.elements(move.target, shape))
         return collective_seconds(

@@ -131,10 +131,8 @@ class Runtime:
 
     def _check(self, step: Step) -> None:
         for name, parameter in step.model.named_parameters():
-            is_placed = isinstance(parameter, DTensor) and parameter.device_mesh == self._wire.device_mesh
-            if not (
-                is_placed and name in self._dims and parameter.placements == placements_of(self._dims[name])
-            ):  # type: ignore[attr-defined]
+            planned = self._wire.device_mesh, placements_of(self._dims.get(name, ()))
+            if not isinstance(parameter, DTensor) or (parameter.device_mesh, parameter.placements) != planned:
                 raise PlanError(
                     f"Parameter {name!r} is not placed as the plan says. Change a model before sharding it."
                 )
@@ -160,7 +158,8 @@ class Runtime:
             minimum = error.minimum + self._optimizer_bytes
             raise BudgetError(
                 f"With its weights placed as they are, this model needs {minimum:,} bytes on a rank for "
-                f"{describe_call(problem.step)}, and its budget is {self._setting.budget:,}. Plan for this call.",
+                f"{describe_call(problem.step)}, and its budget is {self._setting.budget:,}. "
+                "Plan for this call.",
                 minimum,
             ) from None
         return best.problem.schedule(best.assignment)

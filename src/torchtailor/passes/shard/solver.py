@@ -24,7 +24,7 @@ class Solution(NamedTuple):
     """For each decision."""
     seconds: float
     peak: float
-    gap: float | None
+    gap: float
 
 
 class Matrices(NamedTuple):

@@ -18,6 +18,7 @@ from torchtailor.graph.origin import module_path
 from torchtailor.ops.dimensions.rule import aten
 from torchtailor.passes.shard.batch_norm import spell_out_batch_norms
 from torchtailor.passes.shard.layout import Shape
+from torchtailor.passes.shard.regions import is_without_grad, open_regions
 
 PRODUCTS = frozenset(
     aten("""linear matmul mm bmm mv addmm baddbmm addmv einsum convolution conv1d conv2d conv3d
@@ -60,6 +61,7 @@ def is_differentiable(node: Node) -> bool:
 
 class Source:
     def __init__(self, exported: Exported, model: nn.Module, args: Any, kwargs: Any, train: bool) -> None:
+        open_regions(exported.graph_module)
         spell_out_batch_norms(exported.graph_module)
         self.exported, self.train = exported, train
         nodes = list(exported.graph_module.graph.nodes)
@@ -72,7 +74,7 @@ class Source:
         self.weights = {node: slot.name for node, slot in exported.state.items() if slot.kind == "parameter"}
         self.effects = Effects(exported.graph_module)
         self.rigid = self._rigid()
-        """Values that every rank holds whole and in the original's strides, because aliases must see writes."""
+        """Values that every rank holds whole and in the original's strides, so that aliases see writes."""
         self.from_weights = self._from_weights()
         bound = zip(self.placeholders, exported.bind(model, args, kwargs), strict=True)
         self.needs_grad = self._needing_grad({node for node, tensor in bound if tensor.requires_grad})
@@ -100,7 +102,7 @@ class Source:
 
     def _is_private(self, writer: Node, target: Node) -> bool:
         """Whether only the writer's result shows the write, so that it may as well go to a copy."""
-        if self.effects.is_external(target) or not isinstance(writer.target, Op):
+        if self.effects.is_external(target) or is_without_grad(writer) or not isinstance(writer.target, Op):
             return False
         now = self.position[writer]
         older = [alias for alias in self.effects.aliases(target) if self.position[alias] < now]
@@ -124,7 +126,9 @@ class Source:
         found = leaves
         for node in self.ops:
             is_reached = any(operand in found for operand in self.operands[node])
-            if is_reached and name_of(node) != "aten.detach":
+            # Without gradients an op may still hand back its very input.
+            stops = name_of(node) == "aten.detach" or (is_without_grad(node) and not self.effects.bases(node))
+            if is_reached and not stops:
                 found.update(filter(is_differentiable, (node, *self._changed_by(node))))
         return found
 

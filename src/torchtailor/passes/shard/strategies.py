@@ -29,6 +29,7 @@ from torchtailor.passes.shard.layout import (
     split_of,
     windows,
 )
+from torchtailor.passes.shard.regions import in_modes, modes_of
 from torchtailor.passes.shard.source import Source, is_item, is_lender
 
 aten = torch.ops.aten
@@ -80,13 +81,13 @@ class Kind:
         """The strategy that has this `code`, if there is one."""
         try:
             numbers = [None if word == "-" else [int(n) for n in word.split("/")] for word in code.split()]
-            choices = tuple(found and Choice(found[0], Split(0, found[1], found[2])) for found in numbers)
+            choices = tuple(Choice(n[0], Split(0, n[1], n[2])) if n else None for n in numbers)
             return self.strategy(choices) if len(choices) == len(self.mesh) else None
         except (ValueError, IndexError):
             return None
 
     def _strategies(self, arriving: frozenset[tuple[int, Split]]) -> list[Strategy]:
-        """`arriving` holds the splits that operands may have, by position. The first strategy cuts nothing."""
+        """`arriving` holds the splits that operands may have, by position. The first cuts nothing."""
         each = [[None, *self._choices(arriving, ranks)] if ranks > 1 else [None] for ranks in self.mesh]
         found = (self.strategy(self._nested(choices)) for choices in itertools.product(*each))
         return list(dict.fromkeys(filter(None, found)))
@@ -166,6 +167,9 @@ class Kind:
 
     def function(self, strategy: Strategy, rank: Rank) -> Callable[..., Any]:
         """From the node's arguments, with this rank's pieces in them, to its piece of the result."""
+        return in_modes(self.node, self._function(strategy, rank))
+
+    def _function(self, strategy: Strategy, rank: Rank) -> Callable[..., Any]:
         special = next((c.factor for c in strategy.choices if c and self.factors[c.factor].runner), None)
         if special is None:
             target: Any = self.node.target
@@ -240,6 +244,7 @@ def kinds_of(source: Source, mesh: Mesh) -> dict[Node, Kind]:
             key = (
                 node.target,
                 repr(map_aggregate((node.args, node.kwargs), describe)),
+                modes_of(node),
                 _stays_whole(node, source),
             )
             found[node] = known[key] = known.get(key) or Kind(node, source, mesh)

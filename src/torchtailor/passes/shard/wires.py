@@ -99,17 +99,18 @@ class GroupWire(Wire):
 
 
 def _function(kind: CollectiveKind) -> Callable[..., Any]:
-    return {
+    functions: dict[CollectiveKind, Callable[..., Any]] = {
         "all-reduce": dist.all_reduce,
         "all-gather": collective("all_gather_single", "all_gather_into_tensor"),
         "reduce-scatter": collective("reduce_scatter_single", "reduce_scatter_tensor"),
         "all-to-all": dist.all_to_all_single,
-    }[kind]
+    }
+    return functions[kind]
 
 
 def device_of(device_mesh: DeviceMesh) -> torch.device:
     kind = device_mesh.device_type
-    return torch.device(kind, None if kind == "cpu" else torch.get_device_module(kind).current_device())
+    return torch.device(kind if kind == "cpu" else f"{kind}:{torch.get_device_module(kind).current_device()}")
 
 
 class GhostWire(Wire):
