@@ -31,8 +31,10 @@ def _layer(op: Op, mode: int) -> Interceptor:
 def _run_cudnn(call: Call, mode: int, lower: torch.dtype | None) -> Any:
     data, weights, batch_sizes = call[0], call["params"], call.get("batch_sizes")
     states = list(call["hx"]) if isinstance(call["hx"], list) else [call["hx"]]
-    # On a GPU the weights are views of one flat buffer. Only autocast makes another.
-    flat = data.new_empty(sum(map(Tensor.numel, weights)) if lower else 0, dtype=lower)
+    # On a GPU the weights are views of one flat buffer. Each call makes another under autocast, and for a
+    # dtype that `flatten_parameters` passes over.
+    is_flat = not lower and data.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    flat = data.new_empty(0 if is_flat else sum(map(Tensor.numel, weights)), dtype=lower)
     if lower:
         data, *states = (tensor.to(lower) for tensor in (data, *states))
     width, cell_width = states[0].shape[-1], states[-1].shape[-1]

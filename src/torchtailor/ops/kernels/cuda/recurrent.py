@@ -1,6 +1,6 @@
 """cuDNN's recurrent layers, and fused cells.
 
-cuDNN does not publish how it sizes its reserve and workspace. These are what its algorithm has to hold.
+cuDNN does not publish how it sizes its reserve and workspace. These forms fit cuDNN 9.19 on an H200.
 """
 
 from dataclasses import dataclass
@@ -10,11 +10,15 @@ from torch import Tensor
 
 from torchtailor.ops.call import Call
 from torchtailor.ops.kernels.cpu.sizes import copied, nbytes, new, require
-from torchtailor.ops.kernels.cuda.rules import outputs, workspace
+from torchtailor.ops.kernels.cuda.reductions import staging
+from torchtailor.ops.kernels.cuda.rules import gpu_of, outputs, workspace
 
 _GATES = (1, 1, 4, 3)
 _KEPT_PER_STATE = (1, 1, 5, 6)
 """By cuDNN's mode: ReLU, tanh, LSTM, GRU."""
+_AREA_BYTES = 8_700_000
+_PERSISTENT_STATES = {0: (6, 13), 1: (6, 13), 2: (21, 21)}
+"""By mode: in inference, and in training."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,26 @@ class _Stack:
         return self.states * (layers * _KEPT_PER_STATE[int(self.call["mode"])] + layers - 1)
 
     def scratch(self) -> int:
-        return self.states * self.gates
+        """A copy of the weights, a fixed area for each layer and direction, and one layer's activations."""
+        call, directions = self.call, self.directions
+        weights = sum(weight.numel() for weight in call["weight"]) * call["input"].element_size()
+        fixed = weights + _AREA_BYTES * int(call["num_layers"]) * directions
+        states, inputs = self.states, nbytes(call["input"])
+        if self.is_persistent:
+            return fixed + states * _PERSISTENT_STATES[int(call["mode"])][bool(call["train"])] + inputs
+        forward = states * (self.gates + 2 * directions - 1) + inputs
+        backward = states * (2 + directions) + max(states, directions * inputs) + 2 * inputs
+        return fixed + (max(forward, backward) if call["train"] else forward)
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether torch asks for the kernel that keeps a small float16 layer's weights on the chip."""
+        call, data = self.call, self.call["input"]
+        is_simple = call["num_layers"] == self.directions == 1 and not (
+            call["batch_sizes"] or call["proj_size"]
+        )
+        is_tiled = call["hidden_size"] % 128 == data.shape[-1] % 128 == 0 and call["hx"].shape[1] <= 128
+        return data.dtype is torch.float16 and call["mode"] in _PERSISTENT_STATES and is_simple and is_tiled
 
 
 @outputs("aten._cudnn_rnn.default")
@@ -106,3 +129,9 @@ def _gru_cell_backward(call: Call) -> tuple[Tensor | None, ...]:
     gates = (new((batch, 3 * width), dtype) for _ in range(2))
     biases = (new((3 * width,), dtype) if call["has_bias"] else None for _ in range(2))
     return *gates, new((batch, width), dtype), *biases
+
+
+@workspace("aten._thnn_fused_gru_cell_backward", "aten._thnn_fused_lstm_cell_backward_impl")
+def _cell_backward_scratch(call: Call) -> int:
+    """The bias's gradient is the sum of the gates' over the batch."""
+    return staging(call.outputs[0], [0], torch.float32.itemsize, gpu_of(call)) if call["has_bias"] else 0
