@@ -1,7 +1,7 @@
 """What recomputation needs of autograd's insides: its saving hooks, version counters and dispatch modes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -58,3 +58,14 @@ def version_witness(tensor: Tensor) -> Tensor:
     if not witness.is_inference():
         witness.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return witness
+
+
+def unreadable(
+    shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A tensor with this layout and no memory. Reading it raises."""
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
+    storage: Any = _C._construct_storage_from_data_pointer(0, device, span * dtype.itemsize)
+    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, stride)
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor

@@ -89,7 +89,7 @@ class BudgetPlan(Plan):
 
         Args:
             loss: with `optimizer`, those that the plan was made with, if it comes from a file.
-            tolerance: the largest error, as a share of a tensor's largest value. By default it suits the dtype.
+            tolerance: the largest error, as a share of a tensor's largest value. Default: by the dtypes.
 
         Raises:
             PlanError: if outputs, gradients or buffers differ, or the real peak is above the budget.

@@ -32,7 +32,8 @@ def trade_off_svg(trade_offs: Sequence[TradeOff]) -> str:
             + (f'<text x="8" y="-6">this plan: {figures}</text></g>' if is_chosen else "</g>")
         )
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" class="trade" role="img" width="{_WIDTH}" height="{_HEIGHT}">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="trade" role="img" '
+        f'width="{_WIDTH}" height="{_HEIGHT}">'
         f'{_STYLE}<path d="M{_MARGIN} 10V{floor}H{_WIDTH - _MARGIN}"/><polyline points="{" ".join(line)}"/>'
         f'<text x="{_MARGIN}" y="{floor + 20}">peak memory, from 0 to {format_bytes(most)}</text>'
         f'<text transform="translate({_MARGIN - 10} {floor}) rotate(-90)">'

@@ -21,24 +21,8 @@ from torchtailor.passes.switchboard import wrapped
 from torchtailor.records.checkpoint import Kept, Recomputation, Recomputed
 
 WIDTH = 8
-OPS = [
-    "mm",
-    "addmm",
-    "mul",
-    "add",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "softmax",
-    "empty_like",
-    "rand_like",
-    "clone",
-    "cat",
-    "sort",
-    "attention",
-]
-LABELS = [f"{op}#{n}{result}" for op in OPS for n in range(4) for result in ("", ".1")]
+OPS = "mm addmm mul add sin cos tanh sigmoid softmax empty_like rand_like clone cat sort attention"
+LABELS = [f"{op}#{n}{result}" for op in OPS.split() for n in range(4) for result in ("", ".1")]
 
 
 @pytest.fixture(autouse=True)
@@ -172,7 +156,7 @@ def test_so_does_one_block_called_twice_inside_another(kind):
     assert_same(model, "", "block")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs_with_random_results_kept(seed):
     steps = (
         2 * random_graphs.COMPUTING

@@ -31,7 +31,7 @@ class Outline:
             self._ops.update(dict.fromkeys(scope.owners, count))
 
     def blocks(self) -> list[str]:
-        """Modules that do not contain one another: the layers of the model's stacks, and what lies between."""
+        """None contains another: the layers of the model's stacks, and what lies between those."""
         if isinstance(self._modules[""], torch.jit.ScriptModule):
             return []
         return list(self._divide("")) or [""]

@@ -1,8 +1,9 @@
 """Which results a recomputed block should keep: the sets that save the most time for their bytes.
 
-At a given price of a byte, the best set is a minimum cut between what backward wants and the ops that make it.
+At a given price of a byte, the best set is a minimum cut between the ops and what backward wants.
 """
 
+import itertools
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class Keeper:
         widest = _WIDEST_GAP * hull[-1].nbytes
         between = [
             point
-            for small, large in zip(hull, hull[1:], strict=False)
+            for small, large in itertools.pairwise(hull)
             if large.nbytes - small.nbytes > widest
             for point in self._between(small, large)
         ]
@@ -63,7 +64,7 @@ class Keeper:
         return frontier
 
     def _hull(self, nothing: Keeping) -> list[Keeping]:
-        """Each cut is made at the price at which two known sets tie, and finds a better one if there is any."""
+        """A cut at the price at which two known sets tie finds a better one, if there is any."""
         hull = [nothing, self._best_at(nothing.seconds / max(sum(self._prices), 1) * 1e-3)]
         gaps = [(hull[0], hull[1])]
         for _ in range(_MOST_CUTS):

@@ -16,7 +16,7 @@ from torchtailor.ops.effects import written_arguments
 from torchtailor.passes.checkpoint.draws import Draws, TorchDraws
 from torchtailor.passes.checkpoint.outsiders import Outsiders
 from torchtailor.passes.checkpoint.storages import is_plain, key_of, plain_parts
-from torchtailor.passes.checkpoint.tape import Layout, Result, Step, Tape, Value
+from torchtailor.passes.checkpoint.tape import Layout, Plain, Result, Returned, Step, Tape, Value
 from torchtailor.trace.traits import traits_of
 
 aten = torch.ops.aten
@@ -201,23 +201,21 @@ class Recording(Dataflow):
             self._allocated(output, f"{label}.{position}" if position else label, step, is_data)
             for position, output in enumerate(outputs)
         )
-        step.writes += tuple(number for number in numbers if number is not None)
+        step.writes += tuple(number for number in numbers if isinstance(number, int))
         step.returns = None if is_in_place else numbers if isinstance(result, tuple) else numbers[0]
         if habits.is_random and not step.must_run:
             step.draws = TorchDraws(self._accelerators)
         step.note = self._note and self._note()
         tape.steps.append(step)
 
-    def _allocated(self, output: Any, label: str, step: Step, is_data: bool) -> int | None:
-        """The number of a new storage. An op with any other kind of result has to run again."""
-        if not (isinstance(output, Tensor) and is_plain(output)):
-            step.must_run |= output is not None
-            self.tape.is_opaque |= bool(tensors_in(output))
-            return None
-        storage, tape = output.untyped_storage(), self.tape
-        if storage in self.values or output.storage_offset():
+    def _allocated(self, output: Any, label: str, step: Step, is_data: bool) -> Returned:
+        tape = self.tape
+        if not tensors_in(output):
+            return Plain(output)
+        storage = output.untyped_storage() if isinstance(output, Tensor) and is_plain(output) else None
+        if storage is None or storage in self.values or output.storage_offset():
             tape.is_opaque = True
-            return None
+            return Plain(None)
         number, index = len(tape.results), len(tape.steps)
         layout = Layout(output.shape, output.stride(), output.dtype, output.device)
         tape.results.append(Result(label, storage.nbytes(), layout, index, index, not step.must_run))

@@ -18,7 +18,7 @@ from torchtailor.passes.checkpoint.recording import (
     written_parts,
 )
 from torchtailor.passes.checkpoint.storages import key_of, moved
-from torchtailor.passes.checkpoint.tape import Step, Tape, Value
+from torchtailor.passes.checkpoint.tape import Plain, Returned, Step, Tape, Value
 
 
 class Diverged(Exception):
@@ -87,17 +87,19 @@ class Replay(Rerun):
         is_tuple = isinstance(step.returns, tuple)
         pairs: Any = zip(step.returns, result, strict=True) if is_tuple else [(step.returns, result)]  # type: ignore[arg-type]
         for storage, output in pairs:
-            if storage is not None:
+            if isinstance(storage, int):
                 self._flow.values[output.untyped_storage()] = Value(storage, index)
 
     def _stand_in(self, step: Step, args: Arguments) -> Any:
         if step.draws:
             step.draws.restore()
         if isinstance(step.returns, tuple):
-            return tuple(None if storage is None else self._result(storage) for storage in step.returns)
+            return tuple(map(self._result, step.returns))
         return args[0] if step.returns is None else self._result(step.returns)
 
-    def _result(self, storage: int) -> Tensor:
+    def _result(self, storage: Returned) -> Any:
+        if isinstance(storage, Plain):
+            return storage.value
         if storage in self._kept:
             return self._kept.pop(storage).detach()
         shape, stride, dtype, device = self._tape.results[storage].layout

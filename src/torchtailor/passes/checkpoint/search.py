@@ -11,7 +11,7 @@ from torchtailor.passes.checkpoint.block import Spoiled
 from torchtailor.passes.checkpoint.blocks import Outline
 from torchtailor.passes.checkpoint.options import Link, Pricer, segments, step_seconds
 from torchtailor.passes.checkpoint.solver import Chain, Option, peak_of, seconds_of
-from torchtailor.passes.checkpoint.stages import measure, stages_of
+from torchtailor.passes.checkpoint.stages import floor_of, measure, stages_of
 from torchtailor.passes.checkpoint.survey import SeenCall, Survey, handed_bytes
 from torchtailor.passes.checkpoint.wrappers import stacked, wrappers_of
 from torchtailor.passes.progress import Progress
@@ -52,6 +52,7 @@ class Checkpointer:
         self._unsuitable: set[str] = set()
         self._traces: dict[Recomputation, Trace] = {}
         self.before = before or self._trace(Recomputation())
+        self._traces[Recomputation()] = self.before
         self._unchanged = Solution(Recomputation(), self.before, needed(self.before), 0.0)
         self._pricer = Pricer(step.device)
         self._variants: dict[tuple[int, ...], list[list[Option]]] = {}
@@ -69,6 +70,8 @@ class Checkpointer:
         unchanged = TradeOff(self._unchanged.needed, self.seconds)
         if not self._step.train or (limit is not None and unchanged.peak <= limit):
             return unchanged
+        if limit is not None and limit < self.sure_to_need:
+            return TradeOff(self.sure_to_need, self.seconds)
         chain, lowest = self._chain(deep=False)
         path = chain.fastest(max((limit or 0) - self._room(lowest), lowest)) or []
         return TradeOff(peak_of(path) + self._room(lowest), self.seconds + self._added_seconds(path))
@@ -101,6 +104,20 @@ class Checkpointer:
         return seconds.total if seconds else 0.0
 
     @functools.cached_property
+    def floor(self) -> int:
+        return floor_of(self.before)
+
+    @functools.cached_property
+    def sure_to_need(self) -> int:
+        """Known without trying anything: what lies outside the blocks, such as the loss, stays as it is."""
+        outside = (self._plain[0], self._plain[-1])
+        return max(peak for stage in outside for peak in (stage.forward_peak, stage.backward_peak))
+
+    @functools.cached_property
+    def _plain(self) -> list[Option]:
+        return measure(self.before, self._stages)
+
+    @functools.cached_property
     def _peak(self) -> int:
         return max(self.before.ledger.levels())
 
@@ -108,9 +125,11 @@ class Checkpointer:
         return (self._unchanged.needed - self._peak) * peak // self._peak
 
     def _within(self, limit: int) -> Solution | None:
+        if limit < self.sure_to_need:
+            return None
         chain, lowest = self._chain(deep=False)
         if limit < lowest + _TIGHT * (self._peak - lowest):
-            chain, lowest = self._chain(deep=True)
+            chain, lowest = self._deepest_chain()
         negligible = _NEGLIGIBLE * (self._peak - lowest)
         bound, best, misses = limit - self._room(limit), None, 0
         for _ in range(_MOST_PROPOSALS):
@@ -131,9 +150,10 @@ class Checkpointer:
     @functools.cached_property
     def _lowest(self) -> Solution:
         """The same whatever was asked before, so that a `BudgetError`'s minimum succeeds."""
-        chain, lowest = self._chain(deep=True)
+        chain, lowest = self._deepest_chain()
         negligible = _NEGLIGIBLE * (self._peak - lowest)
-        best = self._try(chain.fastest(int(lowest + negligible / 2)) or [])
+        is_floor = lowest <= self.floor + negligible
+        best = self._try(chain.fastest(lowest if is_floor else int(lowest + negligible / 2)) or [])
         if best.needed - self._room(lowest) > lowest + 2 * negligible:  # the model errs here: ask around
             bounds = (lowest, lowest + 4 * negligible, lowest + 12 * negligible)
             paths = [chain.fastest(int(bound)) for bound in bounds]
@@ -160,10 +180,15 @@ class Checkpointer:
     def _stages(self) -> list[tuple[str, ...]]:
         return stages_of(self.before, self._outline.blocks())
 
+    def _deepest_chain(self) -> tuple[Chain, int]:
+        """Nested blocks are of no use if the gradients or the optimizer set the peak."""
+        lowest = self._chain(deep=False)[1]
+        return self._chain(deep=lowest > self.floor + _NEGLIGIBLE * (self._peak - lowest))
+
     def _chain(self, *, deep: bool) -> tuple[Chain, int]:
         """And its lowest bound."""
         if deep not in self._chains:
-            plain = measure(self.before, self._stages)
+            plain = self._plain
             variants = [self._variant(levels, plain) for levels in (_BLOCKS, *(_DEEPER if deep else ()))]
             inner = [plain, *([options[0] for options in variant] for variant in variants)]
             stages = [

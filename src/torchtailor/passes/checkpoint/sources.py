@@ -3,13 +3,13 @@
 import weakref
 from typing import Protocol
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtailor._torch.dispatch import untapped
-from torchtailor._torch.recompute import SavingHooks, saving_hooks, version_of
+from torchtailor._torch.recompute import SavingHooks, saving_hooks, unreadable, version_of
 from torchtailor.passes.checkpoint.storages import View
+from torchtailor.passes.checkpoint.tape import Layout
 
 
 class Source(Protocol):
@@ -26,7 +26,7 @@ class Itself:
 
 
 class Held:
-    """Saved as autograd would save it, so that an enclosing checkpoint or an offloading hook takes it over."""
+    """Saved as autograd would, so that an enclosing checkpoint or an offloading hook takes it over."""
 
     def __init__(self, tensor: Tensor) -> None:
         pack, self._unpack = saving_hooks()
@@ -68,16 +68,17 @@ class Restored:
 
 
 class Unused:
-    """An activation that the block could reach but did not use, such as another layer's part of a KV cache."""
+    """An activation that the block could reach but did not use, like another layer's part of a KV cache."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._shape, self._dtype = weakref.ref(tensor), tensor.shape, tensor.dtype
+        self._tensor = weakref.ref(tensor)
+        self._layout = Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     def fetch(self, scratch: dict[int, Tensor]) -> Tensor:
         if (tensor := self._tensor()) is not None:
             return tensor
         with untapped():  # Python may still ask for its shape
-            return torch.empty(self._shape, dtype=self._dtype, device="meta")
+            return unreadable(*self._layout).requires_grad_()
 
 
 _HANDED_OVER = WeakIdKeyDictionary()

@@ -14,7 +14,7 @@ Place = TypeVar("Place")
 
 
 def stages_of(trace: Trace, blocks: Iterable[str]) -> list[tuple[str, ...]]:
-    """The blocks of each stage: one, or several whose calls interleave. The first and last stages have none."""
+    """Each stage's blocks: one, or several whose calls interleave. The first and last have none."""
     owner = functools.cache(functools.partial(_owner, {name: name for name in blocks}))
     spans: dict[str, tuple[int, int]] = {}
     for index in _last_micro_batch(trace)[0]:
@@ -46,13 +46,18 @@ def measure(trace: Trace, stages: Sequence[tuple[str, ...]]) -> list[Option]:
         return found
 
     forward_peaks, backward_peaks = peaks(forward, forward_kept), peaks(backward, backward_kept)
-    # The optimizer's step comes after all else, when nothing is kept.
-    rest = (levels[op.events] for op in trace.ops if op.phase == "optimizer")
-    backward_peaks[0] = max(backward_peaks[0], levels[0], max(rest, default=0))
+    backward_peaks[0] = max(backward_peaks[0], floor_of(trace))
     return [
         Option(0.0, *figures)
         for figures in zip(forward_kept, backward_kept, forward_peaks, backward_peaks, strict=True)
     ]
+
+
+def floor_of(trace: Trace) -> int:
+    """What no plan lowers: the level once backward has ended, and through the optimizer's step."""
+    levels = trace.ledger.levels()
+    last = max((index for index, op in enumerate(trace.ops) if op.phase != "optimizer"), default=0)
+    return max([levels[0], *(levels[op.events] for op in trace.ops[last + 1 :]), levels[-1]])
 
 
 def _owner(places: Mapping[str, Place], scope: Scope) -> Place | None:
@@ -74,7 +79,7 @@ def _last_micro_batch(trace: Trace) -> tuple[range, range]:
 
 
 def _windows(trace: Trace, stages: Sequence[tuple[str, ...]]) -> tuple[dict[int, int], dict[int, int]]:
-    """The stage of each forward op and of each backward op. What lies between blocks goes with the last one."""
+    """The stage of each forward and each backward op. One between blocks goes with the earlier."""
     places = {name: number for number, names in enumerate(stages) for name in names}
     owner = functools.cache(functools.partial(_owner, places))
     forward_ops, backward_ops = _last_micro_batch(trace)

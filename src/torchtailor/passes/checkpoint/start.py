@@ -69,7 +69,7 @@ class Start:
         return Unused(tensor) if tensor.grad_fn is not None and key not in outsiders.used else source
 
     def changed(self, outsiders: Outsiders) -> list[bool]:
-        """For each tensor that the block read and that has changed since, whether it is other than a weight."""
+        """For each tensor that the block read and that has changed since, whether it is no weight."""
         others = (entry for key, entry in outsiders.used.items() if key not in self._safe)
         watched = [*self._witnesses, *((reference(), version) for reference, version in others)]
         changed = (t for t, version in watched if t is not None and version_of(t) != version)

@@ -36,6 +36,17 @@ class Result:
     can_keep: bool = True
 
 
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A result that is no tensor, such as a length."""
+
+    value: Any
+
+
+Returned = int | Plain
+"""For a tensor, the number of its storage."""
+
+
 @dataclass(slots=True)
 class Step:
     """An op that is not a view."""
@@ -45,8 +56,8 @@ class Step:
     reads: tuple[Value, ...]
     writes: tuple[int, ...]
     """The storages that it allocated or changed."""
-    returns: tuple[int | None, ...] | int | None
-    """The storage of each result, or `None` for an op that returns its first argument."""
+    returns: Returned | tuple[Returned, ...] | None
+    """`None` for an op that returns its first argument."""
     must_run: bool
     draws: Any = None
     """For a random op, the generators' state after it."""

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from torchtailor._torch.module_tables import TENSOR_TABLES
 from torchtailor.errors import TailorError
 from torchtailor.graph.structure import build, flatten
+from torchtailor.passes.checkpoint.stages import floor_of
 from torchtailor.passes.fit.search import Mix, fitter_for
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.twin import twin
@@ -33,7 +37,10 @@ class Remedies:
 
     def lines(self) -> list[str]:
         found: list[Remedy] = []
-        for remedy in (self._only_the_loss, self._smaller_batch, self._bfloat16, self._more_devices):
+        # Fewer activations are of no use if weights, gradients and the optimizer are too much by themselves.
+        is_floor = self._step.train and floor_of(self._best.trace) > self._limit
+        first = (self._fused_optimizer,) if is_floor else (self._only_the_loss, self._smaller_batch)
+        for remedy in (*first, self._bfloat16, self._more_devices):
             with contextlib.suppress(TailorError):  # the model does not run that way
                 found += remedy()
         lines = [
@@ -49,6 +56,17 @@ class Remedies:
     def _only_the_loss(self) -> Iterator[Remedy]:
         if self._step.train and not self._loss_only:
             yield "loss_only=True", self._outlook(self._step, loss_only=True)
+
+    def _fused_optimizer(self) -> Iterator[Remedy]:
+        """The others make temporary copies of the state."""
+        make: Any = self._step.optimizer
+        if isinstance(make, type) and "fused" in inspect.signature(make).parameters:
+            step = dataclasses.replace(self._step, optimizer=functools.partial(make, fused=True))
+            yield f"{make.__name__}(fused=True)", (least := self._outlook(step))
+            if least > self._limit and not self._loss_only:
+                with_both = self._outlook(step, loss_only=True)
+                if with_both < _WORTH_NAMING * least:
+                    yield f"{make.__name__}(fused=True) and loss_only=True", with_both
 
     def _smaller_batch(self) -> Iterator[Remedy]:
         """The largest that divides the batch and should fit, by interpolation from a batch of one."""

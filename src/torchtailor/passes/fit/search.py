@@ -1,18 +1,22 @@
 """The fastest mix: each depth of chunking gets its best recomputation, and their times are compared."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from torchtailor.errors import BudgetError, TraceError
-from torchtailor.passes.budget import needed
+from torchtailor.hardware.devices import Device
+from torchtailor.passes.budget import needed, room_at
 from torchtailor.passes.checkpoint.search import Checkpointer, Solution
 from torchtailor.passes.checkpoint.wrappers import stacked, wrappers_of
+from torchtailor.passes.chunk import runtime as chunking
 from torchtailor.passes.chunk.fitting import Found, Inference, estimated
 from torchtailor.passes.chunk.training import Chunker
 from torchtailor.passes.progress import Progress
-from torchtailor.passes.switchboard import Wrappers
+from torchtailor.passes.switchboard import Wrappers, wrapped
+from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, summarise
 from torchtailor.records.checkpoint import Recomputation, TradeOff
@@ -24,7 +28,9 @@ Rung = tuple[Rewrite, ...]
 _QUICK_ENOUGH = 1.03
 # Of the memory that the budget leaves beside the weights, what one piece of a loop takes at first.
 _FIRST_PIECE = 0.12
-_PIECE_GROWTH, _MOST_GROWTHS = 2.5, 4
+_PIECE_GROWTH, _MOST_GROWTHS = 3, 3
+_MOST_IDLE_RUNGS = 2
+_OUTLOOK_RUNGS = 1
 _WORTH_A_RUNG = 0.01  # of the time, or of the memory beside the weights
 
 
@@ -49,6 +55,16 @@ class Fitter(Protocol):
     def trade_offs(self, chosen: Mix) -> list[TradeOff]: ...
 
     def obstacles(self) -> list[str]: ...
+
+
+def mixed_wrappers(rewrites: Rung, again: Recomputation, device: Device, *, loss_only: bool) -> Wrappers:
+    return stacked(chunking.wrappers_of(rewrites, loss_only, device), wrappers_of(again))
+
+
+def estimated_mix(step: Step, rewrites: Rung, again: Recomputation, *, loss_only: bool) -> Mix:
+    wrappers = mixed_wrappers(rewrites, again, step.device, loss_only=loss_only)
+    trace = trace_step(dataclasses.replace(step, model=wrapped(step.model, wrappers)))
+    return Mix(rewrites, again, wrappers, trace, needed(trace), _point(trace))
 
 
 def fitter_for(step: Step, progress: Progress, *, loss_only: bool) -> Fitter:
@@ -117,7 +133,7 @@ class Training:
         self._step, self._progress, self._loss_only = step, progress, loss_only
         self._bases: dict[Rung, _Base] = {}
         self._unchunked = self._on_top_of((), 0, ())
-        self.before = (estimated(step, ()) if loss_only else self._unchunked.chunked).trace
+        self.before = self._unchunked.chunked.trace  # `loss_only` by itself changes no cost
         self._resident = self.before.ledger.levels()[0]
         self._known_rungs: list[Rung] = []
 
@@ -132,7 +148,7 @@ class Training:
         return self._enlarged(base, solution, max(limit or 0, solution.needed))
 
     def outlook(self) -> int:
-        return min(base.checkpointer.forecast(None).peak for base in self._ever_lower())
+        return min(base.checkpointer.forecast(None).peak for base in self._ever_lower(_OUTLOOK_RUNGS))
 
     def trade_offs(self, chosen: Mix) -> list[TradeOff]:
         others = [point for base in self._bases.values() for point in base.checkpointer.trade_offs()]
@@ -142,49 +158,69 @@ class Training:
         return [obstacle for base in self._bases.values() for obstacle in base.checkpointer.obstacles]
 
     def _promising(self, limit: int) -> list[_Base]:
-        """The best first. It climbs the rungs for as long as each does better than the last."""
-
-        if limit <= self._resident:
+        """The best first. Loops above the first rung recompute, so they are for what nothing else fits."""
+        plain = self._unchunked.checkpointer
+        if limit < plain.floor:
             return []
         bases, merits = [self._unchunked], [self._unchunked.merit(limit, 0)]
-        if merits[0] > (limit, _QUICK_ENOUGH * self._unchunked.checkpointer.seconds):
+        if merits[0] > (limit, _QUICK_ENOUGH * plain.seconds):
             for base in self._climb(int(_FIRST_PIECE * (limit - self._resident))):
-                best = min(merits)
+                if (limit, base.checkpointer.seconds) >= min(merits):
+                    break
                 merits.append(base.merit(limit, len(bases)))
                 bases.append(base)
-                if best[0] <= limit and merits[-1] >= best:
+                if min(merits)[0] <= limit or merits.index(min(merits)) < len(merits) - _MOST_IDLE_RUNGS:
                     break
         return [bases[index] for index in sorted(range(len(bases)), key=merits.__getitem__)[:2]]
 
-    def _ever_lower(self) -> list[_Base]:
+    def _ever_lower(self, most_rungs: int | None = None) -> list[_Base]:
         """With the smallest pieces, the bases that lower the forecast minimum."""
-        bases = [self._unchunked]
-        lowest = bases[0].checkpointer.forecast(None).peak
-        for base in self._climb(0):
+        bases, idle = [self._unchunked], 0
+        lowest, floor = bases[0].checkpointer.forecast(None).peak, bases[0].checkpointer.floor
+        higher = itertools.islice(self._climb(0), most_rungs)
+        while idle < _MOST_IDLE_RUNGS:
+            worthwhile = lowest - _WORTH_A_RUNG * (lowest - self._resident)
+            if floor + room_at(floor, self.before) >= worthwhile or (base := next(higher, None)) is None:
+                break
             peak = base.checkpointer.forecast(None).peak
-            if peak < lowest - _WORTH_A_RUNG * (lowest - self._resident):
-                bases, lowest = [*bases, base], peak
+            bases, lowest, idle = (
+                ([*bases, base], peak, 0) if peak < worthwhile else (bases, lowest, idle + 1)
+            )
         return bases
 
     @functools.cached_property
     def _lowest(self) -> tuple[_Base, Solution]:
-        """Nested checkpoints are not in a forecast, so the runner-up may still win."""
-        found = [(base, base.checkpointer.search(None)) for base in self._ever_lower()[-2:]]
+        """Nested checkpoints are not in a forecast, so a close runner-up may still win."""
+        *others, best = self._ever_lower()
+        found = [(best, best.checkpointer.search(None))]
+        rivals = (base for base in others[-1:] if base.checkpointer.sure_to_need < found[0][1].needed)
+        found += [(base, base.checkpointer.search(None)) for base in rivals]
         return min(found, key=lambda pair: pair[1].needed)
 
     def _enlarged(self, base: _Base, solution: Solution, limit: int) -> Mix:
         """Larger pieces are faster, and the peak is often elsewhere than in the loops."""
         best, piece_bytes = base.mix(solution), base.piece_bytes
+        ideal = self._unchunked.checkpointer.seconds + solution.added_seconds
+        python_seconds = (
+            best.point.seconds - _point(best.trace).seconds
+        )  # checkpointing's, which no trace has
         for _ in range(_MOST_GROWTHS if base.rung else 0):
-            piece_bytes = int(piece_bytes * _PIECE_GROWTH)
-            larger = self._base(base.rung, piece_bytes)
-            if larger is None:
+            if best.point.seconds <= _QUICK_ENOUGH * ideal:
                 break
-            mix = larger.mix(larger.checkpointer.evaluate(solution.recomputation, solution.added_seconds))
-            if mix.needed > limit or mix.point.seconds > best.point.seconds:
+            piece_bytes *= _PIECE_GROWTH
+            rewrites = self._chunker.resized(base.rung, piece_bytes)
+            larger = self._estimated(rewrites, solution.recomputation, python_seconds)
+            if larger is None or larger.needed > limit or larger.point.seconds > best.point.seconds:
                 break
-            best = mix
+            best = larger
         return best
+
+    def _estimated(self, rewrites: Rung, again: Recomputation, python_seconds: float) -> Mix | None:
+        try:
+            mix = estimated_mix(self._step, rewrites, again, loss_only=self._loss_only)
+        except TraceError:
+            return None
+        return mix._replace(point=TradeOff(mix.point.peak, mix.point.seconds + python_seconds))
 
     def _climb(self, piece_bytes: int) -> Iterator[_Base]:
         for rung in self._rungs():
