@@ -58,7 +58,7 @@ def _read_config(transformers: Any, document: Document, request: Request) -> Any
             raise InputError(f"{request.model} brings its own code. To run it, add --trust-remote-code.")
         raise InputError(
             f"transformers {transformers.__version__} knows no model type {model_type!r}."
-            f"{suggestion(model_type, transformers.CONFIG_MAPPING.keys())} A newer release may."
+            f"{suggestion(model_type.lower(), transformers.CONFIG_MAPPING.keys())} A newer release may."
         )
     return _parse_config(transformers.AutoConfig, document)
 

@@ -104,6 +104,8 @@ class _Batch(Batch):
         return {"labels": ids.masked_fill(ids == placeholder, _IGNORED_LABEL)}
 
     def class_labels(self, inputs: Inputs) -> Inputs:
+        if self.model.get_output_embeddings() is not None:  # It classifies by the next token.
+            return {}
         classes = self.config.num_labels
         if classes == 1 or self.setting("problem_type") in ("regression", "multi_label_classification"):
             return {"labels": self.feed.floats(self.size, classes)}
