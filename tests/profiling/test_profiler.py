@@ -405,6 +405,7 @@ def test_many_steps_keep_no_tensor_and_take_no_more_memory(optimizer, allowance,
         del output
         assert not outputs
         gc.collect()
+        sys._clear_type_cache()  # it holds on to thousands of attribute names
         return sys.getallocatedblocks()
 
     with tt.Profiler(model) as profiler:

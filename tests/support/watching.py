@@ -52,6 +52,7 @@ def process_state():
         [len(table) for table in tables if isinstance(table, dict)],
         torch.UntypedStorage.resize_,
         eval_frame._maybe_set_eval_frame,
+        eval_frame._is_skip_guard_eval_unsafe_stance,
         module_hooks._has_any_global_hook,
         str(torch._C._dispatch_tls_local_include_set()),
         torch._C._len_torch_dispatch_stack(),

@@ -215,27 +215,29 @@ def _resize(storage: UntypedStorage, size: int) -> Any:
 
 
 class _CompiledCalls(threading.local):
-    """Stands in for the function with which every compiled callable turns Dynamo on and, last, off."""
+    """Stands in for two functions that every compiled callable uses, to see it begin and end."""
 
-    def __init__(self, original: Callable[[Any], Any]) -> None:
-        self._original = original
+    def __init__(self, ask_stance: Callable[[], bool], set_callback: Callable[[Any], Any]) -> None:
+        self._ask_stance, self._set_callback = ask_stance, set_callback
         self._frame: Any = None
         self._call = contextlib.ExitStack()
 
-    def __call__(self, callback: Any) -> Any:
-        frame = sys._getframe(1)
-        if frame is self._frame:
+    def ask_stance(self) -> bool:
+        """It comes before the callable notes the dispatch keys that it will run with."""
+        frame, watcher = sys._getframe(1), current_watcher()
+        if watcher and self._frame is None and frame.f_code.co_name == "compile_wrapper":
+            names = frame.f_locals
+            if frame.f_globals["_callback_from_stance"](names["callback"]) is not None:
+                self._call.enter_context(watcher.compiled(names["fn"], names["args"], names["kwargs"]))
+                self._frame = frame
+        return self._ask_stance()
+
+    def set_callback(self, callback: Any) -> Any:
+        """The last thing that the callable does is to put the earlier one back."""
+        if sys._getframe(1) is self._frame and callback is self._frame.f_locals["prior"]:
             self._frame = None
             self._call.close()
-        elif self._frame is None and callback is not None and frame.f_code.co_name == "compile_wrapper":
-            self._begin(frame)
-        return self._original(callback)
-
-    def _begin(self, frame: Any) -> None:
-        if watcher := current_watcher():
-            call = (frame.f_locals[name] for name in ("fn", "args", "kwargs"))
-            self._call.enter_context(watcher.compiled(*call))
-            self._frame = frame
+        return self._set_callback(callback)
 
 
 def module_behind(function: Any) -> nn.Module | None:
@@ -258,7 +260,9 @@ class _Patches:
         with self._lock:
             if self._users == 0:
                 self._replace(UntypedStorage, "resize_", _resize)
-                self._replace(dynamo, "_maybe_set_eval_frame", _CompiledCalls(dynamo._maybe_set_eval_frame))
+                calls = _CompiledCalls(dynamo._is_skip_guard_eval_unsafe_stance, dynamo._maybe_set_eval_frame)
+                self._replace(dynamo, "_is_skip_guard_eval_unsafe_stance", calls.ask_stance)
+                self._replace(dynamo, "_maybe_set_eval_frame", calls.set_callback)
                 # It only decides whether compiled modules warn of global hooks, and ours stand aside.
                 self._replace(module_hooks, "_has_any_global_hook", lambda: False)
             self._users += 1

@@ -103,15 +103,19 @@ class Snapshot(StandIns):
 class Swap(StandIns):
     """Puts `convert(tensor)` in place of each tensor in some containers. A `Snapshot` undoes it."""
 
-    def __init__(self, roots: Any, convert: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
         super().__init__(None)  # type: ignore[arg-type]
         self._convert = convert
-        self.found: set[int] = set()
+        self._found: set[int] = set()
+
+    def apply(self, roots: Any) -> set[int]:
+        """Returns the ids of the tensors that it met."""
         self._replace_all(roots, "inputs", "")
         self.let_go()
+        return self._found
 
     def _stand_in(self, tensor: Tensor, kind: Kind, name: str) -> Tensor:
-        self.found.add(id(tensor))
+        self._found.add(id(tensor))
         self._seen[id(tensor)] = tensor, (converted := self._convert(tensor))
         return converted
 

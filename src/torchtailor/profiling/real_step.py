@@ -74,7 +74,7 @@ class RealStep:
     def rewind(self) -> None:
         """Call after each run."""
         if self._lasting_inputs is None:
-            self._lasting_inputs = Swap(self._inputs.roots, lambda tensor: tensor).found
+            self._lasting_inputs = Swap(lambda tensor: tensor).apply(self._inputs.roots)
         self._inputs.rewind_containers()
         self._inputs.rewind_tensors()
         for leaf, _ in self._outside_leaves or ():
@@ -103,17 +103,19 @@ class RealStep:
         resident = [*model.parameters(), *model.buffers(), *held, *inputs, *state]
         libraries = held_by_libraries(self._place) if self._place.type == "cuda" else 0
         resident = [tensor for tensor in resident if not torch.nn.parameter.is_lazy(tensor)]
-        peak = allocator_peak(self._run_on_own_cache, _emptying(resident))
+        # We hold the inputs that a step replaces, such as a cache's keys, so it gets copies that it can free.
+        swap = Swap(lambda tensor: tensor.clone() if self._is_replaced(tensor) else tensor)
+
+        def run_on_copies() -> None:
+            swap.apply(self._inputs.roots)
+            self.run()
+
+        peak = allocator_peak(run_on_copies, _emptying(resident))
         self.rewind()
         return peak + libraries
 
     def _is_replaced(self, tensor: Tensor) -> bool:
         return self._lasting_inputs is not None and id(tensor) not in self._lasting_inputs
-
-    def _run_on_own_cache(self) -> None:
-        """We hold the inputs that a step replaces, such as a cache's keys. It must be able to free its own."""
-        Swap(self._inputs.roots, lambda tensor: tensor.clone() if self._is_replaced(tensor) else tensor)
-        self.run()
 
     def _shield_outside_leaves(self, loss: Tensor) -> None:
         """The loss may use tensors of the user's that are neither the model's nor inputs."""
