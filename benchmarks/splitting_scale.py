@@ -73,4 +73,4 @@ def main(sizes):
 
 
 if __name__ == "__main__":
-    main([int(size) for size in sys.argv[1:]] or [500, 5_000, 50_000])
+    main([int(size) for size in sys.argv[1:]] or [50, 500, 5_000, 50_000])

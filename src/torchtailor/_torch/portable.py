@@ -61,7 +61,7 @@ def _picklable(value: Any) -> Any:
 
 def rows_of(graph: fx.Graph) -> list[Row]:
     return [
-        Row(node.name, node.op, node.target, map_arg((node.args, node.kwargs), _Earlier))
+        Row(node.name, node.op, node.target, map_arg((node.args, node.kwargs), _Earlier))  # type: ignore[arg-type]
         for node in graph.nodes
     ]
 
