@@ -4,6 +4,8 @@ Run from the repository's root: python benchmarks/chunking.py speed|length|plann
 Times are CPU seconds on one thread. Memory is the allocator's own count, less the weights and inputs.
 """
 
+import math
+import os
 import statistics
 import sys
 import time
@@ -22,7 +24,6 @@ SHARE, ROUNDS = 0.2, 2
 WIDTHS = (256, 128)
 LONG = {
     "evoformer_block": lambda: models.evoformer_block(256, (128, 64), sequences=16),
-    "extra_msa_block": lambda: models.extra_msa_block(256, (64, 64), sequences=64),
     "esmfold_block": lambda: models.esmfold_block(192, (256, 64)),
     "gpt2": lambda: models.gpt2(3072, width=256, heads=8),
     "vit": lambda: models.vit(56, width=256, heads=8),
@@ -62,15 +63,17 @@ def speed(name):
         print(f"{name:16} {label:14} {share:4.0%} of {whole:4.0f} MiB, time {ratio:.2f}x", flush=True)
 
 
-def longest(fits, start):
-    """To within 6%."""
-    low, high = start, 2 * start
-    while fits(high):
-        low, high = high, 2 * high
-    while high - low > max(0.06 * low, 1):
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+def longest(peak, first, tries):
+    """The longest length tried that fits. Each try follows the power law through the last two."""
+    peaks = {first: peak(first), 2 * first: peak(2 * first)}
+    for _ in range(tries):
+        (a, at_a), (b, at_b) = list(peaks.items())[-2:]
+        power = max(math.log(at_b / at_a) / math.log(b / a), 1)
+        guess = int(b * min((0.97 * LENGTH_BUDGET / at_b) ** (1 / power), 4))
+        if guess in peaks or 0.94 < at_b / LENGTH_BUDGET <= 1:
+            break
+        peaks[guess] = peak(guess)
+    return max(n for n, held in peaks.items() if held <= LENGTH_BUDGET)
 
 
 def length(name):
@@ -80,14 +83,11 @@ def length(name):
         with torch.device("meta"):
             return BY_LENGTH[name](n)
 
-    def fits_chunked(n):
-        try:
-            return bool(tt.chunk(*case(n), budget=LENGTH_BUDGET, device="h100"))
-        except tt.BudgetError:
-            return False
-
-    before = longest(lambda n: tt.estimate(*case(n), device="h100").memory.peak <= LENGTH_BUDGET, 16)
-    before, after = (n ** (2 if name == "vit" else 1) for n in (before, longest(fits_chunked, 2 * before)))
+    before = longest(lambda n: tt.estimate(*case(n), device="h100").memory.peak, 32, tries=12)
+    after = longest(
+        lambda n: tt.chunk(*case(n), budget="min", device="h100").terms.budget, 2 * before, tries=2
+    )
+    before, after = (n ** (2 if name == "vit" else 1) for n in (before, after))
     print(f"{name:16} in 16 GiB: {before:,} -> {after:,}, {after / before:.1f}x", flush=True)
 
 
@@ -120,6 +120,7 @@ BENCHMARKS = {"speed": (speed, LONG), "length": (length, BY_LENGTH), "planning":
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:
         sys.exit(__doc__)
     run, names = BENCHMARKS[sys.argv[1]]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from torchtailor.hardware.allocator import rounded
 from torchtailor.passes.chunk.capture import Captured, opaque_calls
 from torchtailor.passes.chunk.listing import listing
 from torchtailor.passes.chunk.meter import with_meter
@@ -16,6 +17,7 @@ from torchtailor.records.chunk import Recipe
 
 # A block takes over the solution of a like one unless it has this much more room.
 _NEARLY_THE_SAME_ROOM = 1.25
+_LARGE = 0.02
 
 
 class Outcome(NamedTuple):
@@ -74,6 +76,8 @@ class Planner:
             return outcomes.get(child) or outcomes.setdefault(child, self.lowest(child, floor))
 
         if len(seen.ops) <= MOST_OPS_INLINED and (whole := self.by_graph(seen, enough, [], solve)):
+            if self._exports_more(seen):
+                best = self._by_children(seen, solve)
             return min(best, whole, key=lambda outcome: outcome.level)
         own = self._own(seen)
         best = self._by_children(seen, solve)
@@ -84,10 +88,19 @@ class Planner:
             best = min(best, self.by_graph(seen, enough, opaque, solve) or best, key=lambda each: each.level)
         return best
 
+    def _exports_more(self, seen: Seen) -> bool:
+        """Whether its graph makes a large tensor that its Python does not, such as a mask of zeros."""
+        captured, events = self.owners.graph(seen), self.owners.survey.trace.ledger.events
+        made = {change for _, change in events[seen.events.start : seen.events.stop]}
+        is_gpu = self.owners.survey.trace.device.backend == "cuda"
+        sizes = [rounded(n) if is_gpu else n for n in captured.scene.nbytes.values()] if captured else ()
+        large = self.owners.rise(seen) * _LARGE
+        return any(size > large and size not in made for size in sizes)
+
     def _by_children(
         self, seen: Seen, solve: Callable[[Seen], Outcome], give_up: float = float("inf")
     ) -> Outcome:
-        level, recipes = self._own(seen), {}
+        level, recipes = self._own(seen), dict[Seen, Recipe]()
         # The one with the least room comes first, so that its solution serves the others.
         for child in sorted(seen.children, key=lambda child: -self._untouched(child).level):
             outcome = solve(child)

@@ -145,7 +145,7 @@ class _PieceBuilder:
     def _copy(self, node: Node, cut: Cut) -> Node:
         pairs = zip(operands(node), cut.inputs, strict=True)
         pieces = iter([self._copies.get(operand) or self._taken[operand, axis] for operand, axis in pairs])
-        args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(pieces))  # type: ignore[misc,union-attr]
+        args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(pieces))
         value = self._value(node, cut) if self._of_one else None
         target, args, kwargs = self._call(node, cut, args, kwargs, value)
         copy = self._graph.create_node("call_function", target, args, kwargs, name=node.name)

@@ -55,7 +55,7 @@ def instruction(scene: Scene, item: Item) -> Callable[[Values], None]:
 
 def _run_node(node: Node, target: Any, values: Values) -> None:
     find = values.__getitem__
-    values[node] = target(*map_arg(node.args, find), **map_arg(node.kwargs, find))  # type: ignore[misc,arg-type]
+    values[node] = target(*map_arg(node.args, find), **map_arg(node.kwargs, find))
 
 
 def _run_loop(pieces: Pieces, values: Values) -> None:

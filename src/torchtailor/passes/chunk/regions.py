@@ -136,9 +136,11 @@ def _cutting(scene: Scene, items: Sequence[Item], region: Region) -> Cutting:
 
 def piece_bytes(cutting: Cutting, scratch: dict[Node, int]) -> tuple[int, int]:
     """Roughly what the body holds: the bytes that shrink with the piece, at full size, and the others."""
-    scene, owner, end = cutting.scene, {}, {}
+    scene = cutting.scene
+    owner: dict[Node, Node | None] = {}
+    end: dict[Node | None, int] = {}
     for index, node in enumerate(cutting.inside):
-        owner[node] = owner.get(scene.source[node]) if node in scene.source else node  # type: ignore[var-annotated]
+        owner[node] = owner.get(scene.source[node]) if node in scene.source else node
         end |= {owner.get(each): index for each in (node, *node.all_input_nodes)}
     end |= {owner[node]: len(owner) for node in cutting.outputs}
     freed = [0] * (len(owner) + 1)

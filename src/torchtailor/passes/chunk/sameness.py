@@ -18,11 +18,11 @@ _CODE = (FunctionType, type(len), type, functools.partial)
 _IGNORED = ("forward", "_is_hf_initialized")
 
 
-def code_of(root: nn.Module) -> Hashable:
+def code_of(root: nn.Module) -> tuple[Any, ...]:
     """All that a graph bakes in: classes, functions, settings, and the layouts and ties of the weights."""
     described: dict[int, Hashable] = {id(module): path for path, module in root.named_modules()}
 
-    def describe(value: Any, depth: int) -> Hashable:
+    def describe(value: Any, depth: int) -> Any:
         if isinstance(value, _PLAIN):
             return type(value), value
         if id(value) not in described:
@@ -31,7 +31,7 @@ def code_of(root: nn.Module) -> Hashable:
             )
         return described[id(value)]
 
-    def parts(value: Any, depth: int) -> Hashable:
+    def parts(value: Any, depth: int) -> Any:
         if isinstance(value, MethodType):
             return value.__func__
         if isinstance(value, _CODE):

@@ -21,7 +21,7 @@ from torchtailor.ops.call import tensors_in
 class Scene:
     def __init__(self, graph: Graph, root: Any = None, barriers: Collection[Node] = ()) -> None:
         """`root` holds what the graph's `get_attr` nodes read. No region may contain a barrier."""
-        self.graph, self.root = graph, root or types.SimpleNamespace(graph=graph)
+        self.root: Any = root or types.SimpleNamespace(graph=graph)
         self.placeholders: list[Node] = list(graph.find_nodes(op="placeholder"))
         self.nodes: list[Node] = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
         self.output: Node = graph.output_node()
@@ -91,10 +91,15 @@ def _layout(value: Tensor) -> str:
 def _is_static(node: Node) -> bool:
     """Whether it is a plain op, all of whose sizes are known."""
     is_plain = isinstance(node.target, Op) or node.target is operator.getitem
-    values = [value for each in (node, *node.all_input_nodes) for value in values_of(each) or [None]]
-    return is_plain and all(
-        value is not None and value.layout is torch.strided and all(type(n) is int for n in value.shape)
-        for value in values
+    groups = [values_of(each) for each in (node, *node.all_input_nodes)]
+    return (
+        is_plain
+        and all(groups)
+        and all(
+            value.layout is torch.strided and all(type(n) is int for n in value.shape)
+            for values in groups
+            for value in values
+        )
     )
 
 

@@ -132,7 +132,11 @@ class Chunker:
             for block, change in seen.trace.ledger.events
             if change > 0 and block.kind == "activations"
         }
-        needs = (_Need(nbytes, _keeper(seen.root, op, nbytes)) for op, nbytes in made if op in seen.root.ops)
+        needs = (
+            _Need(nbytes, _keeper(seen.root, op, nbytes))
+            for op, nbytes in made
+            if op is not None and op in seen.root.ops
+        )
         return sorted(
             (need for need in needs if need.calls),
             key=lambda n: (-n.nbytes, n.calls[-1].ops.start, len(n.calls)),
