@@ -19,15 +19,16 @@ _LIMITS = {
 
 
 def shrunk_config(config, narrow=True):
-    """Fewer layers and, if `narrow`, smaller ones. Not every architecture's constraints survive that."""
+    """A few narrow layers, or else one of full width. Not every architecture's constraints survive that."""
     document = _shrunk(config.to_dict(), narrow)
     return type(config).from_dict(document)
 
 
 def _shrunk(document, narrow):
     sizes = {name: value for name, value in document.items() if type(value) is int}
+    most = LAYERS if narrow else 1
     depths = {
-        name: min(value, LAYERS) for name, value in sizes.items() if _DEPTHS.fullmatch(name) and value > 0
+        name: min(value, most) for name, value in sizes.items() if _DEPTHS.fullmatch(name) and value > 0
     }
     document = with_settings(document, document, depths)
     for name, value in document.items():
@@ -37,7 +38,7 @@ def _shrunk(document, narrow):
             document[name] = 0.0
         elif name == "depths":
             document[name] = [min(depth, 2) for depth in value]
-        elif narrow and name in sizes and "depths" not in document:
+        elif name in sizes and "depths" not in document and (narrow or re.search("vocab|token_i", name)):
             document[name] = _narrowed(name, value)
     return document
 

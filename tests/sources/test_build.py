@@ -4,20 +4,12 @@ import sys
 import pytest
 import torch
 
-from support.zoo import SMALL, TOKENS
+from support.configs import IMAGE, SEQ2SEQ, TEXT, config_folder
+from support.zoo import TOKENS
 from torchtailor.errors import InputError
 from torchtailor.sources.build import build_step
 from torchtailor.sources.request import Request, parse_input
 
-TEXT = {**SMALL, **TOKENS, "pad_token_id": 0, "num_hidden_layers": 1}
-IMAGE = {**SMALL, "num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
-SEQ2SEQ = {
-    **TOKENS,
-    **{f"{half}_{name}": 1 for half in ("encoder", "decoder") for name in ("layers", "attention_heads")},
-    "d_model": 16,
-    "pad_token_id": 0,
-    "decoder_start_token_id": 1,
-}
 WAVE = {**TEXT, "conv_dim": [8] * 7, "mask_time_prob": 0.0}
 ARCHITECTURES = {
     "LlamaForCausalLM": ("llama", TEXT),
@@ -30,6 +22,8 @@ ARCHITECTURES = {
     "T5ForConditionalGeneration": ("t5", {"d_model": 16, "d_ff": 16, "num_layers": 1, **TOKENS}),
     "ViTForImageClassification": ("vit", IMAGE),
     "CLIPModel": ("clip", {"text_config": TEXT, "vision_config": IMAGE}),
+    "Siglip2ForImageClassification": ("siglip2", {"vision_config": {**IMAGE, "num_patches": 16}}),
+    "XmodForMaskedLM": ("xmod", TEXT),
     "WhisperForConditionalGeneration": ("whisper", {**SEQ2SEQ, "max_source_positions": 20}),
     "Wav2Vec2ForCTC": ("wav2vec2", WAVE),
 }
@@ -49,7 +43,7 @@ def run(step):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_inferred_inputs_give_the_models_real_loss(tmp_path, architecture):
-    seq = 4000 if architecture == "Wav2Vec2ForCTC" else None if "ViT" in architecture else 12
+    seq = 4000 if architecture == "Wav2Vec2ForCTC" else None if "ForImage" in architecture else 12
     request = Request(write_config(tmp_path, architecture), 3, seq, real=True, options={"train": True})
     step = build_step(request)
     assert type(step.model).__name__ == architecture
@@ -80,7 +74,15 @@ def test_guesses_about_the_checkpoint_are_stated(tmp_path):
     folder = write_config(tmp_path, architectures=None, quantization_config={"quant_method": "awq"})
     head, quantised = build_step(Request(folder)).assumptions
     assert "LlamaForCausalLM" in head
-    assert "quantised" in quantised
+    assert "quantised (awq)" in quantised
+
+
+def test_a_decoder_of_audio_codes_gets_a_row_for_each_codebook(tmp_path):
+    settings = {**TEXT, "ffn_dim": 16, "num_codebooks": 3}
+    folder = config_folder(tmp_path, "MusicgenForCausalLM", settings)
+    output = run(build_step(Request(folder, batch=2, seq=5, real=True, options={"train": True})))
+    assert output.logits.shape[:2] == (2 * 3, 5)
+    assert output.loss.isfinite()
 
 
 def test_a_sequence_beyond_learned_positions_is_refused(tmp_path):

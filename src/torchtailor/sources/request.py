@@ -27,7 +27,7 @@ _INSTALLS = {
     "timm": "'torchtailor[vision]'",
     "torchvision": "'torchtailor[vision]'",
     "diffusers": "diffusers",
-    "peft": "peft",
+    "peft": "'torchtailor[hf]'",
 }
 
 

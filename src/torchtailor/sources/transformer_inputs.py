@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchtailor.sources.inputs import Feed
 from torchtailor.sources.transformer_batch import Batch, Inputs
-from torchtailor.sources.vision_language import with_image
+from torchtailor.sources.vision_language import masked_patches, with_image
 
 _IGNORED_LABEL = -100
 _DEFAULT_DECODED_TOKENS = 128
@@ -35,6 +35,8 @@ def main_inputs(feed: Feed) -> Inputs:
 
 class _Batch(Batch):
     def images(self) -> Inputs:
+        if self.takes("spatial_shapes"):
+            return next(masked_patches(self))[0]
         frames = self.setting("num_frames", "frames_per_clip")
         clip = [self.feed.seq(frames)] if frames and "ForImage" not in self.head else []
         name = "pixel_values" if self.takes("pixel_values") else "pixel_values_videos"
@@ -104,8 +106,8 @@ class _Batch(Batch):
         return {"labels": ids.masked_fill(ids == placeholder, _IGNORED_LABEL)}
 
     def class_labels(self, inputs: Inputs) -> Inputs:
-        if self.model.get_output_embeddings() is not None:  # It classifies by the next token.
-            return {}
+        if any(hasattr(child, "lm_head") for child in self.model.children()):
+            return {}  # It classifies by a language model's next token, and would take them for tokens.
         classes = self.config.num_labels
         if classes == 1 or self.setting("problem_type") in ("regression", "multi_label_classification"):
             return {"labels": self.feed.floats(self.size, classes)}

@@ -141,9 +141,10 @@ def _placed_patches(batch: Batch) -> Layouts:
     yield {"pixel_values": pixels, "image_position_ids": places}, f"{side * patch} x {side * patch}"
 
 
-def _masked_patches(batch: Batch) -> Layouts:
+def masked_patches(batch: Batch) -> Layouts:
     """Each image's patches in a padded row."""
-    (channels, patch), side = _patch(batch), _PATCHES_A_SIDE
+    channels, patch = _patch(batch)
+    side = math.isqrt(batch.setting("num_patches", part="vision", default=_PATCHES_A_SIDE**2))
     image = {
         "pixel_values": batch.feed.floats(batch.size, side**2, channels * patch**2),
         "pixel_attention_mask": batch.feed.filled(1, batch.size, side**2),
@@ -167,6 +168,6 @@ def _padded_tiles(batch: Batch) -> Layouts:
 _LAYOUTS: dict[str, Callable[[Batch], Layouts]] = {
     "image_grid_thw": _packed_patches,
     "image_position_ids": _placed_patches,
-    "spatial_shapes": _masked_patches,
+    "spatial_shapes": masked_patches,
     "aspect_ratio_ids": _padded_tiles,
 }
