@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.installed
 	$(BIN)/torchtailor estimate examples/gpt.py:build --batch 8 --seq 1024 --train --optimizer adamw
+	$(BIN)/python examples/fit_gpt.py
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)

@@ -53,7 +53,7 @@ def recomputation_view(recomputation: Recomputation) -> RenderableType | None:
     for block in recomputation.blocks:
         alike[block.keep].append(block.module)
     for keep, modules in alike.items():
-        size = format_bytes(sum(kept.nbytes for kept in keep)) if keep else ""
+        size = format_bytes(sum(kept.nbytes for kept in keep)) if any(kept.nbytes for kept in keep) else ""
         for names in fold_names(modules):
             table.add_row(plain(names or "the whole model"), plain(_describe(keep)), size)
     runs = (", ".join(fold_names(segment)) for segment in recomputation.segments)
@@ -64,7 +64,7 @@ def recomputation_view(recomputation: Recomputation) -> RenderableType | None:
 def _describe(keep: Sequence[Kept]) -> str:
     """Statistics and other small results go unnamed, beside large ones."""
     names, largest = [], max((kept.nbytes for kept in keep), default=0)
-    for kept in (kept for kept in keep if kept.nbytes >= _WORTH_NAMING * largest):
+    for kept in (kept for kept in keep if kept.nbytes > _WORTH_NAMING * largest):
         op = kept.label.partition("#")[0]
         is_whole = kept.module and op in _WHOLE_LAYERS
         names.append(kept.module if is_whole else f"{op} in {kept.module}" if kept.module else op)

@@ -9,6 +9,7 @@ from torch import nn
 from torchtailor.errors import BudgetError, InputError
 from torchtailor.hardware.devices import DeviceLike
 from torchtailor.passes.budget import limit_of, out_of_reach, padded, terms_of
+from torchtailor.passes.checkpoint.plan import floor_note
 from torchtailor.passes.fingerprint import fingerprint
 from torchtailor.passes.fit.plan import FitPlan
 from torchtailor.passes.fit.remedies import Remedies
@@ -66,7 +67,8 @@ def _fit_one_device(step: Step, limit: int | None, progress: Progress, *, loss_o
     mix = fitter.search(limit)
     if limit is not None and mix.needed > limit:
         remedies = Remedies(costliest, limit, mix, progress, loss_only=loss_only).lines()
-        lines = [str(out_of_reach(limit, mix.trace)), *remedies, *dict.fromkeys(fitter.obstacles())]
+        lines = [str(out_of_reach(limit, mix.trace)), *floor_note(mix.trace, limit), *remedies]
+        lines += dict.fromkeys(fitter.obstacles())
         raise BudgetError("\n".join(lines), mix.needed)
     plan = FitPlan(
         model=fingerprint(step.model),

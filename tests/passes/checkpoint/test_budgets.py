@@ -1,0 +1,157 @@
+"""Every accepted budget holds by the real allocator, with the original's loss, gradients and buffers."""
+
+import copy
+import itertools
+
+import evoformer
+import pytest
+import torch
+from torch import nn
+
+import torchtailor as tt
+from support.allocator import real_peak
+from support.fitting import Residual, assert_keeps_its_promise, residual_stack, slow, sweep
+from support.zoo import SMALL, TOKENS, ZOO, hf_model, text_batch
+from torchtailor.records.checkpoint import Recomputation
+
+
+def evoformer_stack():
+    return evoformer.EvoformerStack(2, 32, 16), (), evoformer.inputs(24, 8, 32, 16)
+
+
+def leaves():
+    layers = ((nn.Linear(16, 16), nn.ReLU(inplace=True)) for _ in range(12))
+    return nn.Sequential(*itertools.chain(*layers)), (torch.randn(1024, 16),), {}
+
+
+def shared():
+    first, second = Residual(), Residual()
+    return nn.Sequential(first, second, first, second, Residual()), (torch.randn(512, 16),), {}
+
+
+def frozen_prefix():
+    model, args, kwargs = residual_stack(5)
+    model[:2].requires_grad_(False)
+    return model, args, kwargs
+
+
+class Wired(nn.Module):
+    """Skip connections, a side input, and an input that the parent overwrites after its block."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList(Residual() for _ in range(2))
+        self.up = nn.ModuleList(Gated() for _ in range(2))
+
+    def forward(self, x, mask):
+        skips = [x := block(x) for block in self.down]
+        for block in self.up:
+            x = x + skips.pop()
+            x += block(x, mask=mask)
+        return x
+
+
+class Gated(Residual):
+    def forward(self, x, mask):
+        return super().forward(x * mask)
+
+
+def wired():
+    return Wired(), (torch.randn(512, 16), torch.rand(512, 1).round()), {}
+
+
+MODELS = ZOO | {build.__name__: build for build in (evoformer_stack, leaves, shared, frozen_prefix, wired)}
+QUICK = ["leaves", "shared", "frozen_prefix", "wired", "llama"]
+SLOW = ["gpt2_lora", "bert", "t5", "resnet50", "vit", "unet", "evoformer_stack", "mixtral", "swin"]
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=slow) for name in SLOW)])
+def test_a_sweep_of_budgets(name):
+    case = MODELS[name]()
+    for plan in sweep(tt.checkpoint, *case, shares=(0.4,) if name in QUICK else (0.7, 0.35, 0.1)):
+        assert_keeps_its_promise(plan, *case)
+
+
+@pytest.mark.parametrize(
+    "step", [{"autocast": torch.bfloat16}, {"optimizer": torch.optim.AdamW, "accumulate": 3}]
+)
+def test_autocast_optimizer_state_and_accumulated_gradients_count(step):
+    case = residual_stack(3)
+    for plan in sweep(tt.checkpoint, *case, shares=(0.5,), **step):
+        assert_keeps_its_promise(plan, *case, **step)
+
+
+def test_tighter_budgets_cost_more_and_the_tightest_nests_segments():
+    plans = list(sweep(tt.checkpoint, *residual_stack(9), shares=(0.6, 0.2)))
+    seconds = [plan.after.seconds.total for plan in plans]
+    assert seconds == sorted(seconds)
+    assert plans[0].after.macs.total == plans[0].before.macs.total  # cheap ops go first
+    assert (
+        plans[-1].recomputation.segments and plans[-1].after.memory.peak < 0.25 * plans[-1].before.memory.peak
+    )
+
+
+def test_a_loose_budget_recomputes_nothing():
+    plan = tt.checkpoint(*residual_stack(), train=True, budget="1GiB")
+    assert plan.recomputation == Recomputation() and plan.after.flops == plan.before.flops
+
+
+def test_the_minimum_of_an_error_succeeds():
+    case = residual_stack(2)
+    with pytest.raises(tt.BudgetError, match="activations") as caught:
+        tt.checkpoint(*case, train=True, budget=1000)
+    assert_keeps_its_promise(tt.checkpoint(*case, train=True, budget=caught.value.minimum), *case)
+    with pytest.raises(tt.BudgetError, match="train=True"):
+        tt.checkpoint(*case, budget=1000)
+
+
+class Force(nn.Linear):
+    def forward(self, x):
+        return torch.autograd.grad(super().forward(x).sin().sum(), x, create_graph=True)[0]
+
+
+def test_a_module_that_cannot_be_recomputed_is_left_out_and_named():
+    model, args, kwargs = residual_stack(3)
+    model.append(Force(16, 16))
+    with pytest.raises(tt.BudgetError, match="'3' cannot be recomputed: it takes a gradient") as caught:
+        tt.checkpoint(model, args, train=True, budget=1000)
+    plan = tt.checkpoint(model, args, train=True, budget=caught.value.minimum)
+    assert plan.after.memory.peak < plan.before.memory.peak
+    assert_keeps_its_promise(plan, model, args, kwargs)
+
+
+def test_a_kv_cache_is_written_once_and_an_unpadded_batch_fits_too():
+    model = hf_model("AutoModelForCausalLM", "llama", num_key_value_heads=2, **SMALL, **TOKENS)
+    batch = text_batch(4) | {"attention_mask": torch.ones(4, 96, dtype=torch.long)}
+    plan = tt.checkpoint(model, (), batch, train=True, budget="9MiB")
+    fitted = plan.apply(model).train()
+    output = fitted(**batch)
+    output.loss.backward()
+    assert plan.recomputation.blocks and output.past_key_values.get_seq_length() == 96
+    assert real_peak(fitted, (), batch, train=True) <= plan.terms.budget
+
+
+def test_other_shapes_keep_the_budget_or_raise():
+    model, args, _ = residual_stack()
+    budget = int(0.7 * tt.estimate(model, args, train=True).memory.peak)
+    fitted = copy.deepcopy(tt.checkpoint(model, args, train=True, budget=budget).apply(model))
+    for rows in (100, 700):
+        assert real_peak(fitted, torch.randn(rows, 16), train=True) <= budget
+    with pytest.raises(tt.BudgetError):
+        fitted(torch.randn(20_000, 16))
+
+
+def test_a_gpu_plan_keeps_attention_before_the_products():
+    with torch.device("meta"):
+        sizes = {
+            "hidden_size": 1024,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 8,
+            "intermediate_size": 2048,
+        }
+        model = hf_model("AutoModelForCausalLM", "llama", **sizes, **TOKENS).bfloat16()
+    ids = torch.zeros(1, 16384, dtype=torch.long)
+    step = {"kwargs": {"input_ids": ids, "labels": ids}, "train": True, "device": "h100"}
+    plan = tt.checkpoint(model, budget=int(0.65 * tt.estimate(model, **step).memory.peak), **step)
+    assert plan.recomputation.blocks
+    assert sum("attention" in op.name and "backward" not in op.name for op in plan.after.ops) == 3

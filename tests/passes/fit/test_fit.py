@@ -1,0 +1,153 @@
+import copy
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchtailor as tt
+from support.allocator import real_peak
+from support.cli import run_cli
+from support.fitting import assert_keeps_its_promise, residual_stack, slow, small_gpt, sweep
+from support.zoo import ZOO, hf_model, text_batch
+from torchtailor.report.checkpoint import fold_names
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(scope="module")
+def fitted_gpt():
+    torch.manual_seed(0)
+    model, args, _ = small_gpt()
+    with torch.device("meta"):
+        weightless = small_gpt()[0]
+    return tt.fit(weightless, args, train=True, budget="1200KiB"), model, args
+
+
+def test_it_mixes_a_chunked_loss_with_recomputation(fitted_gpt):
+    plan, model, args = fitted_gpt
+    assert plan.rewrites and plan.recomputation.blocks
+    assert_keeps_its_promise(plan, model, args, {})
+    assert plan.verify(model, args).peak <= 1200 * 1024
+    with pytest.raises(tt.BudgetError):
+        tt.checkpoint(model, args, train=True, budget="1200KiB")
+
+
+def test_it_explains_itself(fitted_gpt, tmp_path):
+    plan = fitted_gpt[0]
+    assert all(words in str(plan) for words in ("head", "layers.0", "this plan", "1.00x"))
+    peaks = [point.peak for point in plan.trade_offs]
+    assert peaks[:2] == [plan.after.memory.peak, plan.before.memory.peak] and len(peaks) > 2
+    plan.html(tmp_path / "plan.html")
+    assert "this plan: " in (tmp_path / "plan.html").read_text(encoding="utf-8")
+
+
+def test_other_shapes_and_modes(fitted_gpt):
+    plan, model, _ = fitted_gpt
+    fitted = pickle.loads(pickle.dumps(plan.apply(model)))
+    ids, labels = small_gpt(batch=3, length=50)[1]
+    assert real_peak(fitted, (ids, labels), train=True) <= plan.terms.budget
+    with torch.no_grad():
+        torch.testing.assert_close(fitted.eval()(ids[:1, :8]), model(ids[:1, :8]))
+
+
+APPLY = """
+import sys, torchtailor as tt
+from support.fitting import small_gpt
+model, args, _ = small_gpt()
+print(tt.load(sys.argv[1]).verify(model, args).peak)
+"""
+
+
+@slow
+def test_a_saved_plan_applies_in_another_process(fitted_gpt, tmp_path):
+    fitted_gpt[0].save(tmp_path / "plan.json")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", APPLY, tmp_path / "plan.json"], env=environment)
+    assert int(printed) <= 1200 * 1024
+
+
+@pytest.mark.parametrize(("kind", "build"), [("checkpoint", residual_stack), ("fit", small_gpt)])
+def test_the_first_files_still_apply(kind, build):
+    plan = tt.load(ROOT / f"tests/fixtures/{kind}-plan-v1.json")
+    assert plan.recomputation.blocks
+    assert_keeps_its_promise(plan, *build())
+
+
+def test_another_model_or_a_damaged_plan_is_refused(tmp_path):
+    source = ROOT / "tests/fixtures/checkpoint-plan-v1.json"
+    with pytest.raises(tt.PlanError, match="another model"):
+        tt.load(source).apply(residual_stack(3)[0])
+    document = json.loads(source.read_text())
+    document["recomputation"]["blocks"][0]["module"] = "absent"
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    with pytest.raises(tt.PlanError, match="damaged"):
+        tt.load(tmp_path / "plan.json").apply(residual_stack()[0])
+
+
+def test_by_default_the_device_is_the_budget():
+    model, args, _ = residual_stack()
+    assert "Nothing is chunked or recomputed" in str(tt.fit(model, args, train=True))
+    memory = int(0.8 * tt.estimate(model, args, train=True).memory.peak)
+    plan = tt.fit(model, args, train=True, device=tt.Device("small", memory=memory, like="cpu"))
+    assert plan.terms.budget == memory
+    assert_keeps_its_promise(plan, model, args, {})
+
+
+def test_inference_is_chunked():
+    model, args, _ = small_gpt()
+    plan = tt.fit(model, args, budget="1MiB")
+    assert plan.rewrites and not plan.recomputation.blocks and len(plan.trade_offs) > 1
+    assert plan.verify(model, args).peak <= 1 << 20
+    with pytest.raises(tt.TailorError, match="train=True"):
+        tt.fit(model, args, loss_only=True)
+
+
+def test_an_error_says_what_would_fit():
+    model, (x,), _ = residual_stack(2, rows=256)
+    with pytest.raises(tt.BudgetError) as caught:
+        tt.fit(model, x, train=True, budget="150KiB")
+    message = str(caught.value)
+    assert "bfloat16: about" in message and "devices (mesh=" in message
+    rows = int(message.split("a batch of ")[1].split()[0])
+    assert f"accumulate={256 // rows}: about" in message
+    tt.fit(model, x[:rows].clone(), train=True, accumulate=256 // rows, budget="150KiB")
+    assert tt.fit(model, x, train=True, budget=caught.value.minimum).after.memory.peak <= caught.value.minimum
+    assert next(model.parameters()).dtype == torch.float32
+
+
+@slow
+def test_an_error_names_loss_only():
+    with pytest.raises(tt.BudgetError, match="loss_only=True: about"):
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+        model = hf_model("AutoModelForCausalLM", "llama", vocab_size=4000, **sizes)
+        tt.fit(model, (), text_batch(4), train=True, budget="4MiB")
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama", "gpt2_lora", "bert", "t5", "vit", "unet"])
+def test_a_sweep_of_budgets(name):
+    model, args, kwargs = ZOO[name]()
+    for plan in sweep(tt.fit, model, args, kwargs, shares=(0.4, 0.05)):
+        plan.verify(model, args, kwargs)
+        assert real_peak(plan.apply(copy.deepcopy(model)), args, kwargs, train=True) <= plan.terms.budget
+
+
+def test_the_commands(tmp_path):
+    (tmp_path / "net.py").write_text("from support.fitting import *\nbuild = lambda: residual_stack()[0]")
+    model, saved = (f"{tmp_path / 'net.py'}:build", "--input", "512x16"), str(tmp_path / "plan.json")
+    result = run_cli("checkpoint", *model, "--budget", "1500KiB", "--json", saved)
+    assert result.code == 0 and "Recomputed in backward" in result.out
+    assert "Recomputed in backward" in run_cli("show", saved).out
+    assert "Nothing is chunked" in run_cli("fit", *model, "--train").out
+    assert run_cli("checkpoint", *model, "--budget", "1KiB").code == 1
+    assert run_cli("fit", *model, "--budget", "lots").code == 2
+
+
+def test_names_fold():
+    names = ["layers.0.mlp", "layers.1.mlp", "layers.3.mlp", "norm", "2", "3"]
+    assert fold_names(names) == ["layers.0-1,3.mlp", "norm", "2-3"]
