@@ -137,6 +137,15 @@ def odd_vocabulary(mesh):
     assert max(rows) - min(rows) <= 1
 
 
+def empty_pieces(mesh):
+    """As under FSDP, a weight may have fewer rows than there are ranks."""
+    model, x = nn.Sequential(nn.Linear(5, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(1, 5)
+    plan = planned(model, x, {}, mesh, pin={"*": (Shard(0),) * len(mesh)}, **TRAINING)
+    sharded = plan.apply(model, device_mesh(mesh))
+    assert_same_training(model, sharded, (x,), {})
+    assert_as_planned(plan, sharded, (x,), {}, optimizer=adamw, loss=loss_of)
+
+
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()

@@ -44,6 +44,7 @@ def test_two_by_two_ranks():
         GRID,
         (cases.training, "mlp", GRID, "min"),
         (cases.odd_vocabulary, GRID),
+        (cases.empty_pieces, GRID),
         (cases.dropout, GRID),
         (drawn.random_cuts_of_random_graphs, GRID, range(3)),
         (drawn.random_cuts_of_irregular_ops, GRID),
