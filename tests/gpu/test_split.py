@@ -53,15 +53,12 @@ def test_a_weight_moves_once_for_all_parts_calls_and_sizes():
 
 
 def where_it_runs(x):
-    return torch.full_like(x, float(x.is_cuda))
-
-
-fx.wrap(where_it_runs)
+    return torch.full_like(x, x.is_cuda)
 
 
 def test_each_part_runs_on_its_side():
     model = fx.symbolic_trace(lambda x: (first := where_it_runs(x), where_it_runs(first * 2)))
-    split = tt.split(model, torch.ones(2), exclude=["where_it_runs_1"], backend=GPU).apply(model)
+    split = tt.split(model, torch.ones(2), exclude=["full_like_1"], backend=GPU).apply(model)
     assert_close(split(torch.ones(2)), (torch.ones(2), torch.zeros(2)))
 
 

@@ -318,11 +318,27 @@ def test_other_threads_run_for_real_meanwhile():
 
 def test_a_profile_keeps_nothing_alive():
     model, x = mlp(), torch.ones(2, 64)
-    references = weakref.ref(model), weakref.ref(x), weakref.ref(model[0].weight)
+    references = weakref.ref(model), weakref.ref(x), weakref.ref(model[0].weight.untyped_storage())
     profile = tt.estimate(model, x, train=True, optimizer="sgd")
     del model, x
-    gc.collect()
     assert profile.params and [reference() for reference in references] == [None] * 3
+
+
+@pytest.mark.parametrize("device", ["cpu", "h100"])
+def test_an_estimate_inside_an_estimate(device):
+    inner = []
+
+    def forward(self, x):
+        inner.append(tt.estimate(self.body, x, device=device).macs.forward)
+        return nn.functional.dropout(self.body(x))
+
+    model, x = Custom(forward, body=mlp()), torch.ones(2, 64)
+    plain = Custom(lambda self, x: nn.functional.dropout(self.body(x)), body=mlp())
+    assert (
+        tt.estimate(model, x, train=True, device=device).ops
+        == tt.estimate(plain, x, train=True, device=device).ops
+    )
+    assert inner == [2 * 2 * 64 * 256]
 
 
 def test_a_torch_without_a_spare_dispatch_key(monkeypatch):

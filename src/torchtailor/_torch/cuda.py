@@ -42,26 +42,26 @@ def autocast_ops(backend: str) -> tuple[Op, ...]:
     return tuple(getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts)
 
 
+def _intercepted(op: Op, keys: _C.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+    proceed = functools.partial(op.redispatch, keys & _BELOW_AUTOCAST)
+    interceptor = None if _is_below_tap() else _interceptors.of_current_tap(op)
+    with _C.DisableTorchFunction():
+        return interceptor(proceed, *args, **kwargs) if interceptor else proceed(*args, **kwargs)
+
+
+_interceptors = dispatch.Respellings(
+    lambda library, op: library.impl(op, functools.partial(_intercepted, op), _KEY_NAME, with_keyset=True)
+)
+
+
 @contextlib.contextmanager
 def intercepting(interceptors: Mapping[Op, Interceptor]) -> Iterator[None]:
     """Catch these ops above autograd, in place of the CPU's autocast, for the current tap only.
 
     The caller must keep two threads from doing so at once.
     """
-    owner, active = id(dispatch.current_handler()), dict(interceptors)
-
-    def kernel(op: Op, keys: _C.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        proceed = functools.partial(op.redispatch, keys & _BELOW_AUTOCAST)
-        with _C.DisableTorchFunction():
-            if id(dispatch.current_handler()) == owner and not _is_below_tap():
-                return active[op](proceed, *args, **kwargs)
-            return proceed(*args, **kwargs)
-
     with contextlib.ExitStack() as stack:
-        stack.callback(active.clear)  # torch keeps the last function registered, and so all that it refers to
-        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        for op in interceptors:
-            library.impl(op, functools.partial(kernel, op), _KEY_NAME, with_keyset=True)
+        stack.enter_context(_interceptors.adding(interceptors))
         if not _C._dispatch_has_backend_fallback(_KEY):
             others = stack.enter_context(torch.library._scoped_library("_", "IMPL"))
             others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)

@@ -87,6 +87,9 @@ def _list_fallback_for_each_op() -> None:
 def higher_order_ops_pass_through(key: Any) -> Iterator[None]:
     """`cond` and its kin dispatch in Python, where a fallback does not reach. We see the ops inside them."""
     defaults = torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
+    if key in defaults:  # an outer trace has seen to it
+        yield
+        return
     defaults.append(key)
     for op in list(torch._ops._higher_order_ops.values()):
         op.fallthrough(key)
@@ -195,22 +198,43 @@ def without_function_modes() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
-@contextlib.contextmanager
-def overriding(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
-    """Respell composite ops on CPU tensors, above autograd, for the current tap only.
+class Respellings:
+    """Kernels at one dispatch key, each for one tap. An op is registered once, however deep taps nest.
 
-    The registration is process-wide, so the caller must keep two threads from overriding one op at once.
+    The registration is process-wide, so the caller must keep two threads from respelling at once.
     """
-    owner, active = id(current_handler()), dict(kernels)
 
-    def choose(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-        kernel = active.get(op) if id(current_handler()) == owner else None
-        return kernel(*args, **kwargs) if kernel else decompose(op, *args, **kwargs)
+    def __init__(self, register: Callable[[torch.library.Library, Op], None]) -> None:
+        self._register = register
+        self._by_tap: dict[int, Mapping[Op, Callable[..., Any]]] = {}
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        try:
-            for op in kernels:
-                library.impl(op, functools.partial(choose, op), "AutogradCPU")
-            yield
-        finally:
-            active.clear()  # torch keeps the last function registered, and so all that it refers to
+    def of_current_tap(self, op: Op) -> Callable[..., Any] | None:
+        return self._by_tap.get(id(current_handler()), {}).get(op)
+
+    @contextlib.contextmanager
+    def adding(self, kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
+        owner = id(current_handler())
+        new = [op for op in kernels if not any(op in outer for outer in self._by_tap.values())]
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            self._by_tap[owner] = kernels
+            try:
+                for op in new:
+                    self._register(library, op)
+                yield
+            finally:
+                del self._by_tap[owner]
+
+
+def _overridden(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    kernel = _overrides.of_current_tap(op)
+    return kernel(*args, **kwargs) if kernel else decompose(op, *args, **kwargs)
+
+
+_overrides = Respellings(
+    lambda library, op: library.impl(op, functools.partial(_overridden, op), "AutogradCPU")
+)
+
+
+def overriding(kernels: Mapping[Op, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:
+    """Respell composite ops on CPU tensors, above autograd, for the current tap only."""
+    return _overrides.adding(kernels)

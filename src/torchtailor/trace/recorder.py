@@ -65,7 +65,8 @@ class Recorder:
     def __init__(self, model: nn.Module, device: Device, ledger: Ledger, runner: Runner) -> None:
         self.device = device
         self.ledger = ledger
-        self.attribution = Attribution(model, lambda: current_handler() is self)
+        own = id(self)  # not `self`: that cycle would keep the model alive until the next collection
+        self.attribution = Attribution(model, lambda: id(current_handler()) == own)
         self.ops: list[TracedOp] = []
         self.phase: Phase = "forward"
         """Of the ops that run outside autograd's engine."""

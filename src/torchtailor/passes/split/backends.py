@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 
 from torchtailor._torch.splitting import copy_of, inductor, share_tables, stamp, weights_of
 from torchtailor.errors import InputError, PlanError
+from torchtailor.graph.effects import Effects
 from torchtailor.graph.state import model_tensors
 from torchtailor.passes.split import onnx_runtime
 from torchtailor.passes.split.example import dtype_named
@@ -227,8 +228,12 @@ def retarget(graph_module: GraphModule, home: torch.device, device: torch.device
             return device
         return device.type if isinstance(value, str) and value == home.type else value
 
+    effects = Effects(graph_module)
     for node in graph_module.graph.nodes:
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), swap)
+        if node.target is torch.ops.aten.view.default and not effects.is_written(node):
+            # Another device's kernels lay their results out differently, so a view may need a copy there.
+            node.target = torch.ops.aten.reshape.default
         if node.op == "call_method" and node.target == home.type:  # `x.cpu()`
             node.target, node.args = "to", (node.args[0], device)
     graph_module.recompile()
