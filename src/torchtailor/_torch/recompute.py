@@ -69,3 +69,9 @@ def unreadable(
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, stride)
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+@functools.cache
+def gathers_its_weights(cls: type) -> bool:
+    """Whether `fully_shard` made this class. By name, since importing FSDP is slow."""
+    return any(base.__name__ == "FSDPModule" for base in cls.__mro__)

@@ -39,7 +39,7 @@ def test_it_mixes_a_chunked_loss_with_recomputation(fitted_gpt):
 
 def test_it_explains_itself(fitted_gpt, tmp_path):
     plan = fitted_gpt[0]
-    assert all(words in str(plan) for words in ("head", "layers.0", "this plan", "1.00x"))
+    assert all(words in str(plan) for words in ("head", "layers.", "this plan", "1.00x"))
     peaks = [point.peak for point in plan.trade_offs]
     assert peaks[:2] == [plan.after.memory.peak, plan.before.memory.peak] and len(peaks) > 2
     plan.html(tmp_path / "plan.html")

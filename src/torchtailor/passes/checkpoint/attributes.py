@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchtailor._torch.recompute import PARAMETER_TABLE
-from torchtailor._torch.storage import is_wrapper
+from torchtailor._torch.recompute import PARAMETER_TABLE, gathers_its_weights
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _HOLDERS = (nn.Module, types.SimpleNamespace, UserDict, UserList)
@@ -38,6 +37,9 @@ class Attributes:
     def __init__(self, module: nn.Module) -> None:
         self.tensors: list[Tensor] = []
         """The caller takes these over, and supplies them again to `rewound`."""
+        self.holds_fsdp = False
+        """Whether FSDP gathers and frees weights in the course of the module's `forward`."""
+        self._root = module
         self._contents: list[tuple[_Container, Any]] = []
         self._with_tensors: set[int] = set()
         self._seen: dict[int, Any] = {}
@@ -68,10 +70,9 @@ class Attributes:
 
     def _leave_sharded_weights(self, module: nn.Module) -> None:
         """FSDP swaps them as backward goes, and counts on finding what it put there."""
+        self.holds_fsdp |= module is not self._root and gathers_its_weights(type(module))
         table = vars(module).get(PARAMETER_TABLE)
-        if isinstance(table, dict) and any(
-            is_wrapper(weight) for weight in table.values() if weight is not None
-        ):
+        if self.holds_fsdp and table is not None:
             self._seen[id(table)] = table
 
     def _note(self, container: _Container) -> None:

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from torchtailor._torch.recompute import InterceptAll, noticing_saves, saving_hooks, unchanged, version_of
 from torchtailor.errors import PlanError
 from torchtailor.passes.checkpoint.draws import Draws
-from torchtailor.passes.checkpoint.outsiders import Outsiders
 from torchtailor.passes.checkpoint.recording import Arguments, Keywords, Recording
 from torchtailor.passes.checkpoint.replay import Diverged, Replay, Rerun
 from torchtailor.passes.checkpoint.sources import hand_over
@@ -106,7 +105,7 @@ class _Call:
         self._settings, self._forward, self._start = settings, forward, start
         self._first: tuple[Arguments, Keywords] | None = first
         note = settings.observer.note if settings.observer else None
-        self._recording = Recording(settings.keep, start.accelerators, Outsiders(start.restorable), note)
+        self._recording = Recording(settings.keep, start.accelerators, start.outsiders, note)
         self._same_wrappers, self._enclosing, self._kernels = pinned(), saving_hooks(), kernel_switches()
         self._kept_versions: dict[int, list[int]] | None = None
 

@@ -21,13 +21,13 @@ class Overwritten(NamedTuple):
 class Outsiders:
     """All by the storages' keys."""
 
-    def __init__(self, restorable: Collection[int]) -> None:
-        """Those in `restorable` need no copy before they are overwritten."""
+    def __init__(self, restorable: Collection[int], only: Collection[int] | None = None) -> None:
+        """Those in `restorable` need no copy before they are overwritten, nor do any outside `only`."""
         self.used: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         """A tensor on each, and its version when it was first met."""
         self.written: set[int] = set()
         self.overwritten: dict[int, Overwritten] = {}
-        self._restorable = restorable
+        self._restorable, self._only = restorable, only
         self._read: set[int] = set()
 
     def meet(self, tensor: Tensor, *, is_read: bool) -> None:
@@ -40,7 +40,8 @@ class Outsiders:
     def preserve(self, tensor: Tensor) -> None:
         """Call it before a write to a dense tensor."""
         key = key_of(tensor)
-        if key not in self.written and key not in self._restorable:
+        needs_copy = key not in self._restorable and (self._only is None or key in self._only)
+        if needs_copy and key not in self.written:
             self.overwritten[key] = Overwritten(
                 tensor.untyped_storage(), copy_storage(tensor), key in self._read
             )

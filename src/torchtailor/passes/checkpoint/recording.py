@@ -15,7 +15,7 @@ from torchtailor.ops.call import tensors_in
 from torchtailor.ops.effects import written_arguments
 from torchtailor.passes.checkpoint.draws import Draws, TorchDraws
 from torchtailor.passes.checkpoint.outsiders import Outsiders
-from torchtailor.passes.checkpoint.storages import is_plain, key_of, plain_parts
+from torchtailor.passes.checkpoint.storages import is_plain, plain_parts
 from torchtailor.passes.checkpoint.tape import Layout, Plain, Result, Returned, Step, Tape, Value
 from torchtailor.trace.traits import traits_of
 
@@ -179,8 +179,6 @@ class Recording(Dataflow):
                 own.append(part.untyped_storage())
                 continue
             changes_outsider = True
-            if op is aten.split_with_sizes_copy.out:  # FSDP is filling weights that it had freed
-                self.outsiders.written.add(key_of(part))
             self.outsiders.preserve(part)
         return own, changes_outsider
 

@@ -28,7 +28,9 @@ class Start:
         direct = set(map(id, tensors_inside((args, kwargs))))
         self.inputs = [t for t in arguments if id(t) in direct and type(t) is not nn.Parameter]
         self._taken = {id(t): held for t in self.inputs if takes_over and (held := take_over(t))}
-        self.restorable = self._restorable()
+        # FSDP fills buffers of its own, and a second run must really fill them again.
+        ours = {key_of(t) for t in self._tensors if is_plain(t)} if self._attributes.holds_fsdp else None
+        self.outsiders = Outsiders(self._restorable(), ours)
         # Now and not afterwards, so that an enclosing checkpoint can stop before this block.
         held = {id(t): self._taken.get(id(t)) or Held(t) for t in self.inputs}
         self._sources: list[Source] = [held.get(id(t)) or Itself(t) for t in self._tensors]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtailor._torch.module_tables import TENSOR_TABLES
-from torchtailor.errors import TailorError
+from torchtailor.errors import TailorError, TraceError
 from torchtailor.graph.structure import build, flatten
 from torchtailor.passes.checkpoint.stages import floor_of
 from torchtailor.passes.fit.search import Mix, fitter_for
@@ -69,13 +69,19 @@ class Remedies:
                     yield f"{make.__name__}(fused=True) and loss_only=True", with_both
 
     def _smaller_batch(self) -> Iterator[Remedy]:
-        """The largest that divides the batch and should fit, by interpolation from a batch of one."""
-        if self._batch == 1:
+        """The largest that divides the batch and should fit, by interpolation from the smallest."""
+        divisors = [n for n in range(1, self._batch // 2 + 1) if self._batch % n == 0]
+        if not divisors:
             return
-        size, least = 1, self._outlook(self._with_batch(1))
-        each = (self._best.needed - least) / (self._batch - 1)
-        divisors = (n for n in range(self._batch // 2, 1, -1) if self._batch % n == 0)
-        larger = next((n for n in divisors if least + (n - 1) * each <= self._limit), None)
+        try:
+            size, least = 1, self._outlook(self._with_batch(1))
+        except TraceError:  # batch norm needs two
+            if len(divisors) == 1:
+                raise
+            size, least = divisors[1], self._outlook(self._with_batch(divisors[1]))
+        each = (self._best.needed - least) / (self._batch - size)
+        fitting = (n for n in divisors if n > size and least + (n - size) * each <= self._limit)
+        larger = max(fitting, default=None)
         if larger and (found := self._outlook(self._with_batch(larger))) <= self._limit:
             size, least = larger, found
         accumulating = f" with accumulate={self._with_batch(size).accumulate}" if self._step.train else ""
