@@ -48,7 +48,7 @@ def version_of(tensor: Tensor) -> int:
 
 def versioned_alias(tensor: Tensor) -> Tensor:
     """A detached alias that shares the version counter, even when it is made below autograd."""
-    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):  # type: ignore[attr-defined]
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
         return tensor.detach()
 
 

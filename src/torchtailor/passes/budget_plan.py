@@ -52,7 +52,7 @@ class BudgetPlan(Plan):
         known: Context = vars(self).get("_context") or Context(self.before)
         return Context(self.before, loss or known.loss, optimizer or known.optimizer, known.device)
 
-    def apply(  # type: ignore[override]
+    def apply(
         self, model: Model, *, loss: Loss | None = None, optimizer: str | OptimizerFactory | None = None
     ) -> Model:
         """A model of the same class, on the same weights, that keeps the budget. `model` stays as it was.

@@ -63,14 +63,16 @@ class Attributes:
     def _open(self, holder: Any) -> None:
         if isinstance(holder, (dict, list, set, deque)):
             self._note(holder)
-        if _holds_user_state(type(holder)) and hasattr(holder, "__dict__"):
+        cls: type = type(holder)
+        if _holds_user_state(cls) and hasattr(holder, "__dict__"):
             if isinstance(holder, nn.Module):
                 self._leave_sharded_weights(holder)
             self._note(vars(holder))
 
     def _leave_sharded_weights(self, module: nn.Module) -> None:
         """FSDP swaps them as backward goes, and counts on finding what it put there."""
-        self.holds_fsdp |= module is not self._root and gathers_its_weights(type(module))
+        cls: type = type(module)
+        self.holds_fsdp |= module is not self._root and gathers_its_weights(cls)
         table = vars(module).get(PARAMETER_TABLE)
         if self.holds_fsdp and table is not None:
             self._seen[id(table)] = table
@@ -137,4 +139,4 @@ def _fill(container: _Container, contents: Any) -> None:
     elif not _same(container, contents):
         base = next(cls for cls in (list, set, deque) if isinstance(container, cls))
         base.clear(container)
-        (base.update if base is set else base.extend)(container, contents)
+        getattr(base, "update" if base is set else "extend")(container, contents)

@@ -83,7 +83,7 @@ def _run_checkpointed(
 
 
 @functools.cache
-def _eagerly() -> Callable[..., Any]:
+def _eagerly() -> Any:
     """Made on first use, because it imports the compiler."""
     return torch.compiler.disable(_run_checkpointed)
 

@@ -129,7 +129,9 @@ class Link(NamedTuple):
 def segments(links: Sequence[Link | None], inner: Sequence[Option]) -> Iterator[Option]:
     """The segments that start at the first link. When one runs again, its members follow `inner`."""
     forward_kept = backward_kept = forward_peak = backward_peak = rebuilt = 0
-    seconds, names, blocks = 0.0, (), ()
+    names: tuple[str, ...] = ()
+    blocks: tuple[Recomputed, ...] = ()
+    seconds = 0.0
     for link, within in itertools.islice(zip(links, inner, strict=True), _LONGEST_SEGMENT):
         if link is None or (names and not link.handed_bytes):
             return

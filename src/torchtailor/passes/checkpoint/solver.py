@@ -129,7 +129,7 @@ def _unbeaten(ways: _Ways) -> Array:
     order = np.lexsort((ways.seconds, ways.forward, ways.backward))
     forward, seconds = ways.forward[order], ways.seconds[order]
     no_worse = (forward[:, None] <= forward) & (seconds[:, None] <= seconds)
-    return order[~np.triu(no_worse, 1).any(axis=0)]  # type: ignore[no-any-return]
+    return order[~np.triu(no_worse, 1).any(axis=0)]
 
 
 def _staircase(nbytes: Array, other_bytes: Array, seconds: Array) -> Array:
@@ -137,4 +137,5 @@ def _staircase(nbytes: Array, other_bytes: Array, seconds: Array) -> Array:
     order = np.lexsort((other_bytes, seconds, nbytes))
     best = np.minimum.accumulate(seconds[order])
     steps: Array = order[np.concatenate(([True], best[1:] < best[:-1]))]
-    return steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_WAYS)).round().astype(int)]
+    picks: NDArray[np.intp] = np.linspace(0, len(steps) - 1, min(len(steps), _MOST_WAYS), dtype=np.intp)
+    return steps[picks]

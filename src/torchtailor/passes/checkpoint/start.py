@@ -32,8 +32,8 @@ class Start:
         ours = {key_of(t) for t in self._tensors if is_plain(t)} if self._attributes.holds_fsdp else None
         self.outsiders = Outsiders(self._restorable(), ours)
         # Now and not afterwards, so that an enclosing checkpoint can stop before this block.
-        held = {id(t): self._taken.get(id(t)) or Held(t) for t in self.inputs}
-        self._sources: list[Source] = [held.get(id(t)) or Itself(t) for t in self._tensors]
+        inputs = {id(t): self._taken.get(id(t)) or Held(t) for t in self.inputs}
+        self._sources: list[Source] = [inputs.get(id(t)) or Itself(t) for t in self._tensors]
         self._witnesses: list[tuple[Tensor, int]] = []
         self._safe: set[int] = set()
 
