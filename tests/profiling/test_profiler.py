@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import torchtailor as tt
 from support.allocator import real_peak, storage_bytes, transient_peak
-from support.watching import Function, macs_by_module, mlp, process_state, sleeper
+from support.watching import Function, dispatch_keys, macs_by_module, mlp, process_state, sleeper
 from support.zoo import ZOO, gpt2
 from torchtailor.trace import live
 
@@ -291,16 +291,17 @@ def test_calls_on_another_thread_are_owned_up_to():
 
 
 def test_a_loaders_workers_are_not_watched():
-    model, before = mlp(), process_state()[4]
+    model, before = mlp(), dispatch_keys()
     loader = torch.utils.data.DataLoader(
         range(2),
         num_workers=1,
+        timeout=60,
         multiprocessing_context="fork",
-        collate_fn=lambda _: (X + 1, process_state()[4]),
+        collate_fn=lambda _: (X + 1, dispatch_keys()),
     )
     with tt.Profiler(model) as profiler:
-        for x, dispatch_keys in loader:
-            assert dispatch_keys == before
+        for x, keys in loader:
+            assert keys == before
             model(x)
             profiler.step()
     assert profiler.profile.macs.forward == 288

@@ -42,6 +42,10 @@ def sleeper(forward=0.0, backward=0.0):
     return Function(lambda _, x: (time.sleep(forward), _SlowBackward.apply(x, backward))[1])
 
 
+def dispatch_keys():
+    return str(torch._C._dispatch_tls_local_include_set())
+
+
 def process_state():
     """All that a profiler could leave patched or hooked."""
     from torch._dynamo import eval_frame
@@ -54,7 +58,7 @@ def process_state():
         eval_frame._maybe_set_eval_frame,
         eval_frame._is_skip_guard_eval_unsafe_stance,
         module_hooks._has_any_global_hook,
-        str(torch._C._dispatch_tls_local_include_set()),
+        dispatch_keys(),
         torch._C._len_torch_dispatch_stack(),
         torch._C._is_multithreading_enabled(),
         torch.is_grad_enabled(),
