@@ -11,6 +11,7 @@ from torch import nn
 import torchtailor as tt
 from sweep.catalogue import BATCH, TOKENS
 from sweep.shrinking import shrunk_config
+from torchtailor.sources.weightless import weightless
 
 MOST_REAL_PARAMETERS, MOST_TOKENS = 600_000_000, 4096
 MOST_SHRUNK_FLOPS, MOST_SHRUNK_PARAMETERS = 15e9, 30_000_000
@@ -79,7 +80,7 @@ def _asks_for_input(cls, error):
 
 
 def _parameters(cls, config):
-    with contextlib.suppress(Exception), torch.device("meta"):
+    with contextlib.suppress(Exception), weightless():
         return sum(parameter.numel() for parameter in cls(config).parameters())
     # It will not build for real either. Narrow layers keep that attempt cheap.
     return 0 if getattr(config.get_text_config(), "hidden_size", 0) <= 1024 else float("inf")
@@ -126,8 +127,8 @@ def fit(architecture):
     model, memory = step.model, estimated.memory
     gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     fixed = memory.parameters + memory.buffers + memory.inputs + gradients
-    if memory.peak < 2 * fixed:
-        raise NotShrunk("weights and gradients are most of its peak")
+    if memory.peak < 1.25 * fixed:
+        raise NotShrunk("weights and gradients are over 80% of its peak")
     budget = fixed + int(ACTIVATIONS_KEPT * (memory.peak - fixed))
     real = step.run(tt.fit, budget=budget).verify(model, step.args, step.kwargs).peak
     return "passed", f"{(real - fixed) / (memory.peak - fixed):.0%} of the activation memory"

@@ -14,7 +14,7 @@ _LIMITS = {
     r"(num|n|moe_num)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok(en)?|moe_top_?k|top_k_experts": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
-    r"(\w+_)?vocab_size(_\w+)?": VOCABULARY,
+    r"(\w+_)?vocab(_\w+)?": VOCABULARY,
 }
 
 
