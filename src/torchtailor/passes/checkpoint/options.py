@@ -37,7 +37,8 @@ class Pricer:
 
     def options(self, measured: Option, calls: dict[str, list[SeenCall]], *, may_keep: bool) -> list[Option]:
         """For a stage that was measured with these modules keeping nothing. That is the first option."""
-        ladders = [self._ladder(name, seen, may_keep) for name, seen in calls.items() if seen]
+        in_order = sorted(calls, key=lambda name: _started(calls[name][0].tape))
+        ladders = [self._ladder(name, calls[name], may_keep) for name in in_order]
         overhead = sum(self.overhead(call.tape) for seen in calls.values() for call in seen)
         return [
             dataclasses.replace(
@@ -46,6 +47,8 @@ class Pricer:
                 forward_kept=measured.forward_kept + sum(point.forward_bytes for point in points),
                 backward_kept=measured.backward_kept + sum(point.backward_bytes for point in points),
                 forward_peak=measured.forward_peak + sum(point.forward_bytes for point in points),
+                # A module's results are used up when it runs again; those of earlier ones are still there.
+                backward_peak=measured.backward_peak + sum(point.backward_bytes for point in points[:-1]),
                 action=Recomputation(tuple(point.block for point in points)),
             )
             for points in _thinned(list(_climb(ladders)))
@@ -62,6 +65,10 @@ class Pricer:
             self._frontiers[key] = keepers[0].frontier()
         frontier = self._frontiers[key] if may_keep else [keepers[0].evaluate(())]
         return [_point(name, calls, keepers, keeping) for keeping in frontier]
+
+
+def _started(tape: Tape) -> int:
+    return min((step.note.events for step in tape.steps), default=0)
 
 
 def step_seconds(tape: Tape) -> list[float]:

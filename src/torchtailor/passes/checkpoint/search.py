@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -131,20 +132,24 @@ class Checkpointer:
         if limit < lowest + _TIGHT * (self._peak - lowest):
             chain, lowest = self._deepest_chain()
         negligible = _NEGLIGIBLE * (self._peak - lowest)
-        bound, best, misses = limit - self._room(limit), None, 0
+        bound, best, held, misses = limit - self._room(limit), None, 0, 0
+        too_high = sys.maxsize  # the least that the solver promised of a plan that missed
         for _ in range(_MOST_PROPOSALS):
             if (path := chain.fastest(bound)) is None:
                 break
             found = self._try(path)
             corrected = peak_of(path) + limit - found.needed
-            if found.needed > limit:
-                if best:
-                    break
-                bound, misses = int(corrected - negligible * (2**misses - 1)), misses + 1
-            elif misses or corrected < bound + negligible:
-                return found
-            else:  # the solver's model was too cautious
-                best, bound = found, corrected
+            if found.needed <= limit:
+                best, held = found, bound
+                bound = min(corrected, (held + too_high) // 2)
+            elif best:
+                too_high = peak_of(path)
+                bound = (held + too_high) // 2
+            else:
+                too_high, misses = peak_of(path), misses + 1
+                bound = max(int(corrected - negligible * (2 ** (misses - 1) - 1)), min(lowest, too_high - 1))
+            if best and bound < held + 2 * negligible:
+                break
         return best
 
     @functools.cached_property
