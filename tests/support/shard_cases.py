@@ -73,6 +73,7 @@ def inference(name, mesh):
 
 def mixed_precision(mesh):
     model, args, kwargs = sharding.mlp(batch=64)
+    model[3] = nn.Tanh()  # At a ReLU's kink, rounding in bfloat16 would switch whole gradients on and off.
     step = {"autocast": torch.bfloat16, "accumulate": 2}
     pin = {"*": (Shard(0),) * len(mesh)}
     plan = planned(

@@ -91,7 +91,7 @@ def _flattened(value: Any, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _keys(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], path: Path) -> dict[str, str]:
-    """Each tensor's key. It may be any name of a tied tensor, and all may have a prefix, such as `model.`."""
+    """Each tensor's key: any name of a tied tensor, and for all perhaps a prefix such as `model.`."""
     tensors, aliases = stored_names(model), defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
@@ -121,7 +121,7 @@ def _matches(names: Mapping[str, list[str]], keys: Collection[str], prefix: str)
 
 
 def _materialise_buffers(model: nn.Module, device: torch.device) -> None:
-    """No checkpoint has the buffers that are not persistent, so the model must compute those again."""
+    """No checkpoint has the buffers that are not persistent, so the model must compute them."""
     saved = {id(tensor) for tensor in stored_names(model).values()}
     slots = {
         slot: tensor
@@ -140,8 +140,8 @@ def _materialise_buffers(model: nn.Module, device: torch.device) -> None:
         tensor = slot.table(model)[slot.attribute]
         if tensor.numel() and (tensor == torch.full_like(tensor, _marker(tensor))).all():
             raise PlanError(
-                f"{slot.name!r} is on `meta`, and checkpoints leave it out. Give it its value before `apply`, "
-                "or make it a persistent buffer."
+                f"{slot.name!r} is on `meta`, and checkpoints leave it out. Give it its value before "
+                "`apply`, or make it a persistent buffer."
             )
 
 

@@ -1,5 +1,6 @@
 """Solves the programme, checks each answer by a rehearsal, and corrects the solver's limit from it."""
 
+import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,8 +14,8 @@ from torchtailor.passes.shard.solver import Solution
 
 _MOST_CORRECTIONS = 5
 # How far the programme's figures may be from a rehearsal's.
-_DOUBT_OF_MEMORY, _DOUBT_OF_TIME = 1.5, 1.1
-_WORTH_USING = 0.03
+_DOUBT_OF_MEMORY, _DOUBT_OF_CORRECTED_MEMORY, _DOUBT_OF_TIME = 1.5, 1.25, 1.1
+_WORTH_USING, _CAUTION = 0.03, 0.015
 _SHORTEST_SOLVE, _LONGEST_FOR_MEMORY = 2.0, 30.0
 
 
@@ -41,6 +42,8 @@ class Search:
         self._problem = formulation.space.problem
         self._time_limit, self._spent = time_limit, 0.0
         self._candidates: dict[tuple[int, ...], Candidate] = {}
+        self._bounds: list[tuple[float, float]] = []
+        """Limits on memory, each with a time that no plan within it beats."""
         self.has_room = False
         """Whether the fastest plan of all fits."""
 
@@ -57,7 +60,14 @@ class Search:
             )
         if budget is not None and (best := best_of(found, budget)).fits(budget):
             found += self._conventional_rivals(best, budget)
-        return best_of(found, budget)
+        best = best_of(found, budget)
+        return self._with_gap(best) if best.fits(budget) else best
+
+    def _with_gap(self, best: Candidate) -> Candidate:
+        """Against the bound from the tightest limit that covers it, wherever the plan itself came from."""
+        bound = max((bound for limit, bound in self._bounds if best.solution.peak <= limit), default=0.0)
+        gap = max(1 - bound / best.solution.seconds, 0.0) if best.solution.seconds else 0.0
+        return best._replace(solution=best.solution._replace(gap=gap))
 
     def conventional(self, styles: Styles) -> Candidate | None:
         solution = self._conventional(styles)
@@ -72,12 +82,16 @@ class Search:
         start = time.monotonic()
         solution = self._solver.fastest(limit, max((self._time_limit - self._spent) / 3, _SHORTEST_SOLVE))
         self._spent += time.monotonic() - start
+        if solution:
+            covered = math.inf if limit is None else max(limit, solution.peak)
+            self._bounds.append((covered, solution.seconds * (1 - solution.gap)))
         return solution
 
     def _checked(self, solution: Solution) -> Candidate:
         if solution.options not in self._candidates:
-            assignment = self._formulation.assignment(solution)
+            start, assignment = time.monotonic(), self._formulation.assignment(solution)
             rehearsal = rehearse(self._problem, assignment)
+            self._spent += time.monotonic() - start
             self._candidates[solution.options] = Candidate(self._problem, assignment, solution, rehearsal)
         return self._candidates[solution.options]
 
@@ -92,7 +106,7 @@ class Search:
 
     def _corrected(self, budget: int, limit: float) -> Iterator[Candidate]:
         """Each limit lies between the highest that gave a fit and the lowest that did not."""
-        low, high = 0.0, float("inf")
+        low, high = 0.0, math.inf
         for attempt in range(_MOST_CORRECTIONS):
             if not (solution := self._fastest(limit)):
                 return
@@ -100,7 +114,7 @@ class Search:
             low, high = (limit, high) if candidate.fits(budget) else (low, min(limit, solution.peak))
             limit = _limit_after(candidate, budget, attempt)
             limit = limit if limit < high else (low + high) / 2
-            if low and (limit < low * (1 + _WORTH_USING) or self._spent > self._time_limit):
+            if low and (limit < low * (1 + _WORTH_USING) or self._spent > self._time_limit / 2):
                 return
 
     def _smallest(self) -> Iterator[Candidate]:
@@ -121,7 +135,7 @@ class Search:
 
     def _conventional_rivals(self, best: Candidate, budget: int) -> Iterator[Candidate]:
         """The programme covers these, but a rehearsal has the last word on both time and memory."""
-        most = _DOUBT_OF_MEMORY * budget * best.solution.peak / best.rehearsal.needed
+        most = _DOUBT_OF_CORRECTED_MEMORY * budget * best.solution.peak / best.rehearsal.needed
         for styles in usual_styles(self._problem.mesh):
             solution = self._conventional(styles)
             if (
@@ -129,10 +143,10 @@ class Search:
                 and solution.seconds <= _DOUBT_OF_TIME * best.solution.seconds
                 and solution.peak <= most
             ):
-                yield self._checked(solution._replace(gap=best.solution.gap))
+                yield self._checked(solution)
 
 
 def _limit_after(candidate: Candidate, budget: int, attempt: int) -> float:
     """The limit that would have met the budget, were the programme always off by as much."""
     limit = candidate.solution.peak * budget / candidate.rehearsal.needed
-    return limit if candidate.fits(budget) else limit * (1 - 0.005 * 2**attempt)
+    return limit if candidate.fits(budget) else limit * (1 - _CAUTION * 2**attempt)

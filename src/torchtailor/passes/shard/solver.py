@@ -14,8 +14,8 @@ _WEIGHT_OF_TIME = 1e-3
 _SCALE = 1e3  # HiGHS has absolute tolerances.
 _SLACK = 1.002
 _MOST_RELAXED_ROUNDS, _MOST_ROUNDS = 16, 4
-_SHORTEST_RUN = 1.0
-_NODES_FOR_MEMORY = 20
+_SHORTEST_RUN, _GRACE = 1.0, 30.0
+_NODES_FOR_MEMORY, _NODES_NEARBY = 20, 100
 _SETTLED = 1 - 1e-6
 
 
@@ -102,7 +102,9 @@ class Solver:
         for columns in settled:
             near[columns] = relaxed.x[columns] >= _SETTLED
         is_settled = len(settled) == len(self._decisions)
-        best = relaxed if is_settled else self._within_limit(replace(task, upper=near), is_integral=True)
+        # That search is small, and a busy machine must not cut it short.
+        nearby = replace(task, upper=near, nodes=_NODES_NEARBY, deadline=task.deadline + _GRACE)
+        best = relaxed if is_settled else self._within_limit(nearby, is_integral=True)
         bound = relaxed.fun
         is_good = best is not None and best.fun - bound <= task.gap * best.fun
         if not is_good and (whole := self._within_limit(task, is_integral=True)) is not None:

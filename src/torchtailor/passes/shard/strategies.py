@@ -173,7 +173,7 @@ class Kind:
         special = next((c.factor for c in strategy.choices if c and self.factors[c.factor].runner), None)
         if special is None:
             target: Any = self.node.target
-            return _FORGIVING.get(target, target) if self.call else target  # type: ignore[no-any-return]
+            return _FORGIVING.get(target, target) if self.call else target
         factor = self.factors[special]
         parts: Layout = tuple(c.part if c and c.factor == special else "whole" for c in strategy.choices)
         first, *others = windows(parts, (factor.size,), rank)
