@@ -99,7 +99,8 @@ def main():
         right = sum(abs(error) <= tolerance for error in ran.values())
         worst = max(ran, key=lambda model: abs(ran[model]))
         print(
-            f"{tool:33}{right:3} of {len(results)} {verdict}, {len(results) - len(ran)} failed, worst {ran[worst]:+.2%} ({worst})"
+            f"{tool:33}{right:3} of {len(results)} {verdict}, {len(results) - len(ran)} failed, "
+            f"worst {ran[worst]:+.2%} ({worst})"
         )
 
 

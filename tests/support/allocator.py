@@ -42,7 +42,7 @@ def default_loss(output):
 def real_peak(
     model, args=(), kwargs=None, *, train=False, loss=None, optimizer=None, accumulate=1, autocast=None
 ):
-    """The whole peak of a real step in steady state. `optimizer` is `parameters -> Optimizer`. Trains `model`."""
+    """The whole peak of a real step in steady state, which trains `model`. `optimizer` is a factory."""
     args, kwargs = (args,) if isinstance(args, torch.Tensor) else args, kwargs or {}
     inputs = tensors_of([args, kwargs])
     if train != model.training:

@@ -66,7 +66,7 @@ def modes_now(place: str) -> Modes:
 
 def named_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
     """The same whether an argument is given by position, by name or as its default."""
-    names, defaults = _parameters(type(model))
+    names, defaults = _parameters(type(model))  # type: ignore[arg-type]
     named = {names[i] if i < len(names) else f"args[{i}]": arg for i, arg in enumerate(args)} | kwargs
     given = (name for name, value in named.items() if name not in defaults or defaults[name] is not value)
     return flatten(tuple((name, named[name]) for name in sorted(given)))

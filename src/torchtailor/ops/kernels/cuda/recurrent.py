@@ -47,9 +47,9 @@ class _Stack:
     def scratch(self) -> int:
         """A copy of the weights, a fixed area for each layer and direction, and one layer's activations."""
         call, directions = self.call, self.directions
-        weights = sum(weight.numel() for weight in call["weight"]) * call["input"].element_size()
+        weights: int = sum(weight.numel() for weight in call["weight"]) * call["input"].element_size()
         fixed = weights + _AREA_BYTES * int(call["num_layers"]) * directions
-        states, inputs = self.states, nbytes(call["input"])
+        states, inputs = self.states, int(nbytes(call["input"]))
         if self.is_persistent:
             return fixed + states * _PERSISTENT_STATES[int(call["mode"])][bool(call["train"])] + inputs
         forward = states * (self.gates + 2 * directions - 1) + inputs
