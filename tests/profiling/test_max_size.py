@@ -102,6 +102,17 @@ def test_a_models_own_limit_is_found_and_named():
         assert tt.max_size(Positions(), rows, budget="1GiB") == 300
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("patch", "least", "largest"), [(4, 4, 700), (16, 16, 1008), (8, 32, 216)])
+def test_a_model_that_takes_only_multiples(patch, least, largest):
+    class Patches(nn.Module):
+        def forward(self, x):
+            return x.narrow(0, 0, least).sum() + x.view(-1, patch, 64).sin()
+
+    budget = tt.estimate(Patches(), *rows(largest)).memory.peak + 100
+    assert tt.max_size(Patches(), rows, budget=budget) == largest
+
+
 @pytest.mark.parametrize(
     ("make_inputs", "options", "error", "complaint"),
     [

@@ -1,5 +1,6 @@
 """`max_size`: the largest batch, sequence or image that fits."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from torchtailor.errors import BudgetError, InputError, TailorError
 from torchtailor.hardware.devices import Device
 from torchtailor.profiling.estimate import estimate
 from torchtailor.profiling.gpu_memory import largest_budget
-from torchtailor.profiling.size_search import largest_within
+from torchtailor.profiling.size_search import largest_multiple_within, largest_within
 from torchtailor.profiling.step import Loss, OptimizerFactory, make_step
 from torchtailor.records.profile import ProfileRecord
 from torchtailor.report.sections import MEMORY_KINDS
@@ -80,6 +81,7 @@ def largest_size(profile_at: Callable[[int], ProfileRecord], budget: object, dev
             return max(profile.memory.peak, limit - (spare_bytes(profile) or 0))
         return profile.memory.peak
 
+    @functools.cache
     def peak_of(size: int) -> float:
         try:
             return demand(profile_at(size))
@@ -91,7 +93,9 @@ def largest_size(profile_at: Callable[[int], ProfileRecord], budget: object, dev
     if demand(smallest) > limit:
         raise _too_large(start, smallest, limit)
     size = largest_within(limit, peak_of, start, demand(smallest))
-    if failure := failures.get(size + 1):
+    if size + 1 in failures:  # either the model's own limit, or it takes only multiples, as of a patch
+        size = largest_multiple_within(limit, peak_of, start, size)
+    if (failure := failures.get(size + 1)) and (size // start + 1) * start in failures:
         reason = str(failure).partition("\n")[0]
         warnings.warn(f"Memory is not the limit: size {size + 1:,} does not run. {reason}", stacklevel=3)
     return size

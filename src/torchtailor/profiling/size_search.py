@@ -35,6 +35,20 @@ def largest_within(limit: int, peak_of: Callable[[int], float], start: int, star
     return low
 
 
+def largest_multiple_within(limit: int, peak_of: Callable[[int], float], stride: int, found: int) -> int:
+    """Look past the gap after `found`: among multiples of `stride`, which runs, and then of its halves."""
+    count = found // stride + 1
+    if (peak := peak_of(count * stride)) == math.inf:
+        return found
+    if peak <= limit:
+        count = largest_within(limit, lambda count: peak_of(count * stride), count, peak) + 1
+    size = (count - 1) * stride
+    while stride := stride // 2:
+        if peak_of(size + stride) <= limit:
+            size += stride
+    return max(size, found)
+
+
 def _next_size(peaks: dict[int, float], limit: int, low: int, high: float, is_stalling: bool) -> int:
     crossing = _crossing(peaks, limit, low, high)
     if high == math.inf:
