@@ -98,6 +98,11 @@ def test_bad_arguments(options):
         get_model_profile(mlp(), **options)
 
 
+def test_a_lone_tensor_is_one_argument():
+    totals = get_model_profile(nn.Linear(8, 4), args=torch.ones(3, 8), print_profile=False, as_string=False)
+    assert totals[1:] == (3 * 8 * 4, 36)
+
+
 def test_a_failure_leaves_nothing_behind():
     model, before = Function(lambda _, x: x[99]), process_state()
     with pytest.raises(IndexError):

@@ -120,7 +120,7 @@ class FlopsProfiler:
 def get_model_profile(
     model: nn.Module,
     input_shape: tuple[int, ...] | None = None,
-    args: Sequence[Any] = [],
+    args: Sequence[Any] | torch.Tensor = [],
     kwargs: Mapping[str, Any] = {},
     print_profile: bool = True,
     detailed: bool = True,
@@ -145,6 +145,8 @@ def get_model_profile(
         )
     if not whole_from(0)(warm_up):
         raise InputError(f"warm_up must be a whole number from 0, not {warm_up!r}.")
+    if isinstance(args, torch.Tensor):
+        args = [args]
     inputs = list(args or ()) if input_shape is None else [_input_of(model, input_shape)]
     if not inputs and not kwargs:
         raise InputError("Give input_shape, args or kwargs.")
