@@ -1,0 +1,83 @@
+"""A graph bakes settings in, so it must not serve a module whose settings differ or have changed."""
+
+import dataclasses
+import fractions
+import functools
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from support.chunk_models import assert_same_outputs, checked_plan
+from torchtailor.passes.chunk.sameness import code_of
+
+SCALE = 1.0
+OPTIONS = types.SimpleNamespace(attention={"scale": 1.0})
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float
+
+    def times(self, hidden):
+        return hidden * self.scale
+
+
+class Block(nn.Module):
+    def __init__(self, setting, use):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 256), nn.Linear(256, 8)
+        self.setting, self.use = setting, use
+
+    def forward(self, x):
+        return self.down(self.use(self.up(x), self.setting).tanh())
+
+
+SETTINGS = {
+    "numpy number": (np.float32, lambda hidden, scale: hidden * float(scale)),
+    "numpy array": (lambda n: np.full(2, n), lambda hidden, scales: hidden * float(scales[0])),
+    "fraction": (fractions.Fraction, lambda hidden, scale: hidden * float(scale)),
+    "slice": (lambda n: slice(n, n + 1), lambda hidden, column: hidden * hidden[:, column]),
+    "frozen set": (lambda n: frozenset({n}), lambda hidden, scales: hidden * max(scales)),
+    "slots": (Slotted, lambda hidden, slotted: slotted.times(hidden)),
+    "bound method": (lambda n: Slotted(n).times, lambda hidden, method: method(hidden)),
+    "partial": (lambda n: functools.partial(torch.mul, other=n), lambda hidden, times: times(hidden)),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_blocks_that_differ_in_one_setting(name):
+    make, use = SETTINGS[name]
+    assert code_of(Block(make(1), use)) == code_of(Block(make(1), use))
+    checked_plan(nn.Sequential(Block(make(1), use), Block(make(3), use)), (torch.randn(400, 8),), budget=0.3)
+
+
+def scaled(hidden):
+    return hidden * SCALE * OPTIONS.attention["scale"]
+
+
+def test_settings_outside_the_module_may_change(monkeypatch):
+    enclosed = 1.0
+
+    class Outward(Block):
+        gain = 1.0
+
+        def forward(self, x):
+            return self.down(self.activate(self.up(x)))
+
+        def activate(self, hidden):
+            return scaled(hidden * self.gain * enclosed).tanh()
+
+    model, args = Outward(None, None), (torch.randn(400, 8),)
+    fitted = checked_plan(model, args, budget=0.3).apply(model)
+    assert_same_outputs(fitted, model, args)
+    Outward.gain = 2.0
+    assert_same_outputs(fitted, model, args)
+    enclosed = 0.25
+    assert_same_outputs(fitted, model, args)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert_same_outputs(fitted, model, args)
+    monkeypatch.setitem(OPTIONS.attention, "scale", 0.5)
+    assert_same_outputs(fitted, model, args)
