@@ -340,6 +340,26 @@ def test_only_the_scheduled_steps_are_hooked_and_counted():
     assert (profiler.profile.macs.forward, profiler.profile.measurement.samples) == (25, 7)
 
 
+def test_a_window_without_step_is_one_step_of_the_schedule():
+    model = nn.Linear(1, 1)
+    profiler = tt.Profiler(model, first_step=2, last_step=3)
+    for step in range(6):
+        with profiler:
+            model(torch.ones(10 * step, 1))
+    assert (profiler.profile.macs.forward, profiler.profile.measurement.steps) == (25, 2)
+
+
+def test_a_cast_or_an_exception_inside_the_window_is_named():
+    model = nn.Linear(1, 1)
+    with tt.Profiler(model) as profiler:
+        model(torch.ones(1, 1))
+    assert profiler.profile.assumptions == ()
+    with pytest.raises(KeyboardInterrupt), profiler:
+        model.double()(torch.ones(1, 1).double())
+        raise KeyboardInterrupt
+    assert all(words in " ".join(profiler.profile.assumptions) for words in ("cast inside", "cut short"))
+
+
 def test_a_deepspeed_config_writes_the_report_once_its_step_is_done(tmp_path, capsys):
     model, report, config = mlp(), tmp_path / "new" / "report.txt", tmp_path / "config.json"
     section = {"enabled": True, "profile_step": 1, "top_modules": 2, "output_file": str(report)}

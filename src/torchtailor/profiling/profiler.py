@@ -58,7 +58,7 @@ class Profiler:
         hardware_at(home_device([model], ()), device)
         self._thread: int | None = None
         self._recording: contextlib.ExitStack | None = None
-        self._step = 0
+        self._step = self._step_at_start = 0
         self._forget()
 
     def _forget(self) -> None:
@@ -71,7 +71,9 @@ class Profiler:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        if kind is not None and self._recording is not None and self._window is not None:
+            self._window.assume("An exception ended the window. A step that it cut short counts in the mean.")
         if self._thread is not None:
             self.stop()
 
@@ -80,7 +82,7 @@ class Profiler:
         if self._thread is not None:
             raise TailorError("This Profiler has started already. Call stop() before starting it again.")
         self._follow_schedule()
-        self._thread = threading.get_ident()
+        self._thread, self._step_at_start = threading.get_ident(), self._step
         return self
 
     def step(self, samples: float | None = None) -> None:
@@ -103,6 +105,8 @@ class Profiler:
         """End the window, and remove every hook."""
         self._require_running("stop")
         self._thread = None
+        if self._step == self._step_at_start:  # without step(), the window is one step
+            self._step += 1
         if self._recording is not None:
             self._close()
             self._report_if_configured()
@@ -113,7 +117,7 @@ class Profiler:
             self._require_running("reset")
         if self._recording is not None:
             self._close()
-        self._step = 0
+        self._step = self._step_at_start = 0
         self._forget()
         if self._thread is not None:
             self._follow_schedule()
@@ -163,9 +167,7 @@ class Profiler:
         if not self._schedule.is_enabled:
             return 'the config does not say "enabled": true'
         if self._step or self._thread is not None:
-            return (
-                f"profiling begins at step {self._schedule.first}, and step() was called {self._step} times"
-            )
+            return f"profiling begins at step {self._schedule.first}, and only {self._step} had ended"
         return "run the model between start() and stop() first"
 
     def _follow_schedule(self) -> None:

@@ -81,6 +81,7 @@ class Window(LiveRecorder):
         self._samples: dict[int, int] = {}
         self._caches: list[weakref.ref[Any]] = []
         self._description = self._describe()
+        self._forms = _forms(model)
 
     def take(self, stretch: Stretch) -> None:
         self._add(stretch, self._step)
@@ -95,9 +96,9 @@ class Window(LiveRecorder):
         step.samples = self._samples.get(id(self.model)) or next(iter(self._samples.values()), 0)
         self.findings.optimizer = self.optimizer_name or self.findings.optimizer
         if attribution.missed_calls:
-            self._assume("The model was also called on another thread. Those calls are left out.")
+            self.assume("The model was also called on another thread. Those calls are left out.")
         if any(op.scope is attribution.elsewhere and op.facts.counts.macs for op in stretch.ops):
-            self._assume(
+            self.assume(
                 "Modules outside the model ran too. They count in the memory and the step's time only."
             )
 
@@ -138,13 +139,17 @@ class Window(LiveRecorder):
     def describe_again(self) -> None:
         """Lazy modules have their parameters only after a call."""
         self._description = self._describe()
+        if any(self._forms.get(key, form) != form for key, form in _forms(self.model).items()):
+            self.assume(
+                "The model was moved or cast inside the window, so its memory is wrong. Do that first."
+            )
 
     def _describe(self) -> Trace:
         parameters = [p for p in self.model.parameters() if not nn.parameter.is_lazy(p)]
         if len({p.device for p in parameters}) > 1:
-            self._assume(f"The model is on several devices. Memory and time are those of {self.place}.")
+            self.assume(f"The model is on several devices. Memory and time are those of {self.place}.")
         if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in self.model.modules()):
-            self._assume("DataParallel's replicas run on other threads, and are left out. Use DDP.")
+            self.assume("DataParallel's replicas run on other threads, and are left out. Use DDP.")
         return Trace(
             step=StepSummary("", (), False, None, 1, None, ""),
             device=self.device,
@@ -158,7 +163,7 @@ class Window(LiveRecorder):
             assumptions=[],
         )
 
-    def _assume(self, statement: str) -> None:
+    def assume(self, statement: str) -> None:
         self.findings.assumptions[statement] = None
 
     def returned(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -198,7 +203,7 @@ class Window(LiveRecorder):
             name = f"torch.compile({getattr(function, '__name__', type(function).__name__)})"
             self.ops.append(TracedOp(uncounted(name), scope, "backward" if node else "forward", events))
             return
-        self._assume(_COMPILED)
+        self.assume(_COMPILED)
         self.ledger.borrow(estimate.transient, scope, len(self.ops))
         for op in estimate.ops:
             if op.phase == "backward":
@@ -224,12 +229,17 @@ class Window(LiveRecorder):
                 trace = trace_original(function, held, args, kwargs, self.place, self.device)
             except Exception as error:  # whatever it is, it must not end the user's run
                 reason = str(error).partition("\n")[0].split(": ", 1)[-1]
-                self._assume(f"Compiled code could not be counted: {reason}")
+                self.assume(f"Compiled code could not be counted: {reason}")
                 estimates[key] = None
             else:
                 self.findings.assumptions.update(dict.fromkeys(trace.assumptions))
                 estimates[key] = placed(trace, held, scope, self.attribution)
         return estimates[key]
+
+
+def _forms(model: nn.Module) -> dict[tuple[str, int], tuple[torch.dtype, torch.device]]:
+    """By identity too, since FSDP swaps in parameters of another dtype as it runs."""
+    return {(name, id(p)): (p.dtype, p.device) for name, p in model.named_parameters()}
 
 
 def _batch_size(module: nn.Module, inputs: list[Tensor]) -> int:
