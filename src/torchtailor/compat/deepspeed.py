@@ -120,7 +120,7 @@ class FlopsProfiler:
 def get_model_profile(
     model: nn.Module,
     input_shape: tuple[int, ...] | None = None,
-    args: Sequence[Any] | torch.Tensor = [],
+    args: Sequence[Any] | torch.Tensor = [],  # noqa: B006  (DeepSpeed's default, and never changed)
     kwargs: Mapping[str, Any] = {},
     print_profile: bool = True,
     detailed: bool = True,
