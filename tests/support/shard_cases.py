@@ -140,7 +140,7 @@ def odd_vocabulary(mesh):
 
 def empty_pieces(mesh):
     """As under FSDP, a weight may have fewer rows than there are ranks."""
-    model, x = nn.Sequential(nn.Linear(5, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(1, 5)
+    model, x = nn.Sequential(nn.Linear(500, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(1, 500)
     plan = planned(model, x, {}, mesh, pin={"*": (Shard(0),) * len(mesh)}, **TRAINING)
     sharded = plan.apply(model, device_mesh(mesh))
     assert_same_training(model, sharded, (x,), {})
