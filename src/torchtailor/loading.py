@@ -24,7 +24,7 @@ def load(path: StrPath) -> Any:
     if not isinstance(kind, str) or kind not in _CLASSES:
         found = f"its kind is {kind!r}" if isinstance(kind, str) else 'it has no "kind"'
         raise InputError(
-            f"{path} is not a torchtailor {' or '.join(_CLASSES)}: {found}. "
+            f"{path} is not a torchtailor profile or plan: {found}. "
             "Give a file that `save` or `--json` wrote."
         )
     cls = pkgutil.resolve_name(_CLASSES[kind])
