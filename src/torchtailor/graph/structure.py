@@ -76,7 +76,7 @@ class Flat(NamedTuple):
 
 
 @functools.cache
-def _is_mutable(cls: Any) -> bool:
+def is_mutable(cls: Any) -> bool:
     if issubclass(cls, (list, dict, types.SimpleNamespace)):
         return True
     in_python = all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]) and cls is not object
@@ -119,7 +119,7 @@ class _Walk:
         if isinstance(item, Tensor):
             self.tensors.append(item)
             return self._seen.setdefault(id(item), TensorAt(len(self.tensors) - 1))
-        if _is_mutable(type(item)):  # type: ignore[arg-type]
+        if is_mutable(type(item)):  # type: ignore[arg-type]
             self.objects.append(item)
             return self._seen.setdefault(id(item), ObjectAt(len(self.objects) - 1))
         if isinstance(item, tuple) and not isinstance(item, Size):

@@ -41,6 +41,8 @@ SETTINGS = {
     "fraction": (fractions.Fraction, lambda hidden, scale: hidden * float(scale)),
     "slice": (lambda n: slice(n, n + 1), lambda hidden, column: hidden * hidden[:, column]),
     "frozen set": (lambda n: frozenset({n}), lambda hidden, scales: hidden * max(scales)),
+    "builtin": ({1: torch.sin, 3: torch.cos}.get, lambda hidden, function: function(hidden)),
+    "tensor method": ({1: torch.Tensor.sin, 3: torch.Tensor.cos}.get, lambda hidden, method: method(hidden)),
     "slots": (Slotted, lambda hidden, slotted: slotted.times(hidden)),
     "bound method": (lambda n: Slotted(n).times, lambda hidden, method: method(hidden)),
     "partial": (lambda n: functools.partial(torch.mul, other=n), lambda hidden, times: times(hidden)),

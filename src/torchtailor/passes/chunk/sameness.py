@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchtailor._torch.export import BOOKKEEPING
 from torchtailor._torch.module_tables import TENSOR_TABLES
-from torchtailor.graph.structure import Constant
+from torchtailor.graph.structure import Constant, is_mutable
 from torchtailor.passes.chunk.surroundings import may_hold_settings, surroundings
 from torchtailor.passes.chunk.survey import Spec
 from torchtailor.passes.switchboard import users_forward
@@ -48,7 +48,7 @@ class _Describer:
         # With the values themselves, so that no id is used twice.
         self._known: dict[tuple[int, int, int], tuple[Hashable, Any, Any]] = {}
 
-    def __call__(self, value: Any, depth: int = _DEEPEST, names: Sequence[str] | None = None) -> Hashable:
+    def __call__(self, value: Any, depth: int = _DEEPEST, names: Sequence[str] | None = None) -> Any:
         """Of objects, only the attributes in `names` count, if it is given."""
         if isinstance(value, _PLAIN):
             return type(value), value if value == value else "nan"
@@ -64,7 +64,7 @@ class _Describer:
             self._known[key] = self._contents(value, depth - 1, names), value, names
         return self._known[key][0]
 
-    def _contents(self, value: Any, depth: int, names: Sequence[str] | None) -> Hashable:
+    def _contents(self, value: Any, depth: int, names: Sequence[str] | None) -> Any:
         if isinstance(value, np.ndarray):
             return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
         if isinstance(value, (type, FunctionType)):
@@ -74,7 +74,7 @@ class _Describer:
         is_open = isinstance(value, (dict, *_SEQUENCES, MethodType, functools.partial)) or _is_python(value)
         return type(value) if is_open else Constant(value), parts
 
-    def _setting(self, value: Any, depth: int, names: Sequence[str]) -> Hashable:
+    def _setting(self, value: Any, depth: int, names: Sequence[str]) -> Any:
         if isinstance(value, ModuleType) and not may_hold_settings(value.__name__):
             return value
         if isinstance(value, (type, FunctionType)):  # its surroundings are among its caller's
@@ -112,7 +112,8 @@ def _attributes(value: Any) -> Any:
 
 def _is_python(value: Any) -> bool:
     """Whether its attributes are all of it."""
-    return type(value).__new__ is object.__new__ or isinstance(value, SimpleNamespace)
+    cls: Any = type(value)
+    return isinstance(value, nn.Module) or is_mutable(cls)
 
 
 def _own(module: nn.Module) -> Iterator[tuple[str, Any]]:
