@@ -4,12 +4,14 @@ Strides decide which later `reshape` or `contiguous` copies, so they change the 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtailor.ops.call import Call
 from torchtailor.ops.kernels.cpu.sizes import CONTIGUOUS, aten, is_16_bit, layout_of, new, outputs
+from torchtailor.ops.kernels.unit_strides import with_unit_strides
 
 
 def _laid_out(choose: Callable[[Call], torch.memory_format], names: str) -> None:
@@ -56,13 +58,13 @@ def _activation_gradient(call: Call) -> Tensor:
 
 
 @outputs(*aten("add.Tensor sub.Tensor mul.Tensor div.Tensor"))
-def _arithmetic(call: Call) -> Tensor:
+def _arithmetic(call: Call) -> Any:
     """The meta kernels widen 16-bit operands first, which gives an expanded one a layout that it has not."""
     result: Tensor = call.op(*call.args, **call.kwargs)
     operands = [x for x in call.inputs if is_16_bit(x) and x.dtype == result.dtype]
     if len(operands) == 2 and any(0 in x.stride() for x in operands):
-        return _iterated(result, *operands)
-    return result
+        result = _iterated(result, *operands)
+    return with_unit_strides(call, result)
 
 
 @outputs("aten.log_sigmoid_forward.default")
