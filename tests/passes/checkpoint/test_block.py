@@ -86,6 +86,13 @@ def writes_through_data(self, x):
     return y.sin()
 
 
+def clamps_what_was_saved(self, x, then=lambda y: y + 1):
+    hidden = self.linear(x)
+    y = hidden.sin()
+    hidden.data.clamp_(-0.1, 0.1)
+    return then(y)
+
+
 def through_numpy(self, x):
     scale = float(self.linear(x).cos().detach().numpy().sum()) + sum(self.linear(x).argmax(1).tolist())
     return (x * scale).sin()
@@ -129,6 +136,9 @@ BLOCKS = {
     "write through data": lambda: Lambda(writes_through_data, mean=nn.Buffer(torch.ones(WIDTH))),
     "input in place": lambda: Lambda(lambda m, x: m.linear(x.mul_(2).add_(1)).sin()),
     "part of input in place": lambda: Lambda(lambda m, x: (x[:2].neg_(), m.linear(x).sin())[1]),
+    "noise saved before it is drawn": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.RReLU()),
+    "write after the last save": lambda: Lambda(clamps_what_was_saved),
+    "write between saves": lambda: Lambda(lambda m, x: clamps_what_was_saved(m, x, torch.cos)),
     "numpy": lambda: Lambda(through_numpy),
     "unseen kernel": lambda: Lambda(lambda m, x: Unseen.apply(m.linear(x) + 1).sin()),
     "own checkpoint": lambda: Lambda(lambda m, x: checkpoint(m.linear, x.sin(), use_reentrant=False).cos()),

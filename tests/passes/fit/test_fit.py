@@ -55,6 +55,25 @@ def test_other_shapes_and_modes(fitted_gpt):
         torch.testing.assert_close(fitted.eval()(ids[:1, :8]), model(ids[:1, :8]))
 
 
+@slow
+def test_chunked_attention_inside_a_checkpoint_writes_a_kv_cache_once():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = hf_model("AutoModelForCausalLM", "llama", "eager", vocab_size=300, **sizes).train()
+    ids = torch.randint(300, (2, 128))
+    batch = {"input_ids": ids, "labels": ids, "use_cache": True}
+    plan = tt.fit(model, (), batch, train=True, budget="min")
+    chunked = {name for rewrite in plan.rewrites for name in rewrite.modules}
+    assert any(chunked.intersection(segment) for segment in plan.recomputation.segments)
+    assert_keeps_its_promise(plan, model, (), batch)
+
+    def cache_after_backward(model):
+        output = model(**batch)
+        output.loss.backward()
+        return [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+
+    torch.testing.assert_close(cache_after_backward(plan.apply(model)), cache_after_backward(model))
+
+
 APPLY = """
 import sys, torchtailor as tt
 from support.fitting import small_gpt

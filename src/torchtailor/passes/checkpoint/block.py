@@ -171,7 +171,7 @@ class _Call:
             if replay:
                 replay.check_save(tensor)
             saved.append(tensor.detach())
-            if len(saved) >= tape.saves:
+            if len(saved) >= tape.saves and not tape.runs_to_the_end:
                 raise _Complete
             return saved[-1]
 

@@ -103,6 +103,7 @@ class Recording(Dataflow):
         self._keep, self._accelerators, self._note = keep, accelerators, note
         self._counts: Counter[str] = Counter()
         self._read_by_python: list[int] = []
+        self._saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         habits, tensors = habits_of(op), operands(args, kwargs)
@@ -127,7 +128,8 @@ class Recording(Dataflow):
 
     def notice_save(self, tensor: Tensor) -> None:
         tape = self.tape
-        tape.saves, tape.length = tape.saves + 1, len(tape.steps)
+        tape.saves, tape.length, tape.runs_to_the_end = tape.saves + 1, len(tape.steps), False
+        self._saved.update(part.untyped_storage() for part in plain_parts(tensor))
         if is_plain(tensor) and (value := self.values.get(tensor.untyped_storage())):
             tape.wanted.add(value)
         else:
@@ -136,6 +138,8 @@ class Recording(Dataflow):
     def finish(self) -> None:
         """What outlives the call is wanted too: a hook that kept it will be given it again."""
         results = self.tape.results
+        if self.tape.runs_to_the_end:
+            self.tape.length = len(self.tape.steps)
         self.tape.wanted.update(self.values.values())
         self.tape.wanted.update(Value(storage, results[storage].finished) for storage in self._read_by_python)
         used = self.tape.schedule(self.kept).kept if self.kept else frozenset()
@@ -175,6 +179,7 @@ class Recording(Dataflow):
         """The block's own storages that the op changes, and whether it changes any other."""
         own, changes_outsider = [], False
         for part in written_parts(op, args, kwargs):
+            self.tape.runs_to_the_end |= part.untyped_storage() in self._saved
             if part.untyped_storage() in self.values:
                 own.append(part.untyped_storage())
                 continue
@@ -192,6 +197,8 @@ class Recording(Dataflow):
             number = self.values[storage].storage
             self.values[storage], tape.results[number].finished = Value(number, index), index
             step.writes += (number,)
+            if storage in self._saved:  # backward reads what it holds by then
+                tape.wanted.add(Value(number, index))
         is_in_place = bool(inputs) and result is inputs[0]
         outputs = () if is_in_place else result if isinstance(result, tuple) else (result,)
         is_data = not any(tensor.requires_grad for tensor in inputs)

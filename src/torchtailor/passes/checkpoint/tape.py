@@ -79,7 +79,9 @@ class Tape:
     """What autograd saves, and what code that we cannot see may read."""
     saves: int = 0
     length: int = 0
-    """How many steps come before the last save. A replay stops there."""
+    """How many steps come before the last save. A replay stops there, unless it `runs_to_the_end`."""
+    runs_to_the_end: bool = False
+    """An op after the last save writes to what was saved, as `rrelu` fills its noise."""
     views: int = 0
     is_opaque: bool = False
     """Its dataflow is not fully known, so a replay runs every op."""
