@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 from collections import namedtuple
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -202,3 +203,12 @@ def test_report_and_drawing(tmp_path):
     drawing = ElementTree.fromstring(page[page.index("<svg xmlns") : page.rindex("</svg>") + 6])
     assert [box.get("class") for box in drawing.findall("{*}g")] == ["accelerated", "cpu", "accelerated"]
     assert len(drawing.findall("{*}path")) == 2 and "<b>" not in page
+
+
+def test_version_1_stays_readable():
+    plan = tt.load(Path(__file__).parents[2] / "fixtures" / "split-plan-v1.json")
+    model, x = fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ReLU())), torch.randn(2, 4)
+    split = plan.apply(model)
+    assert [name for name, _ in split.named_children()] == ["_run_on_acc_0", "_run_on_cpu_1", "_run_on_acc_2"]
+    assert torch.equal(split(x), model(x))
+    assert plan.before.macs.total == plan.after.macs.total == 32
