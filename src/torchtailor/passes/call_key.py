@@ -92,7 +92,7 @@ def call_key(model: nn.Module, call: Flat, modes: Modes) -> CallKey:
         )
         for record in call.structure.records
     ]
-    tensors = [(t.dim(), t.dtype, _is_dense(t), modes.train and t.requires_grad) for t in call.tensors]
+    tensors = [(t.dim(), t.dtype, _layout(t), modes.train and t.requires_grad) for t in call.tensors]
     flags = bytes(module.training for module in model.modules())
     trained = bytes(weight.requires_grad for weight in model.parameters()) if modes.train else b""
     text = repr((_plain(call.structure.root), records, tensors, flags, trained, tuple(modes)))
@@ -131,8 +131,11 @@ def _switches(model: nn.Module) -> Iterator[bool]:
                 yield value
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
+def _layout(tensor: Tensor) -> bool | list[int]:
+    """True if contiguous. Otherwise the order of the dimensions in memory, which picks kernels and copies."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return tensor.is_contiguous() or sorted(range(tensor.dim()), key=tensor.stride)
 
 
 def _plain(reference: Reference, counters: list[int] | None = None) -> Any:

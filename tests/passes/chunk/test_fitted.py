@@ -222,3 +222,10 @@ def test_an_opaque_module_may_keep_state_of_its_own():
         lambda m, x, flag: m.up(m.child(x, flag)).tanh().sum(-1), child=Leaving(), up=nn.Linear(8, 256)
     )
     checked_plan(model, (torch.randn(400, 8), torch.tensor(True)), budget=0.3)
+
+
+def test_another_layout_keeps_the_budget():
+    layers = nn.Conv2d(3, 32, 3, padding=1), nn.SiLU(), nn.Upsample(scale_factor=2), nn.Conv2d(32, 3, 3)
+    model, x = nn.Sequential(*layers), torch.randn(3, 3, 24, 24)
+    plan = checked_plan(model, (x.contiguous(memory_format=torch.channels_last),), budget=0.5)
+    assert real_peak(plan.apply(model), x.mT) <= plan.terms.budget

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from support.chunk_models import assert_same_outputs, checked_plan
+from support.chunk_models import Function, assert_same_outputs, checked_plan
 from torchtailor.passes.chunk.sameness import code_of
 
 SCALE = 1.0
@@ -82,4 +82,26 @@ def test_settings_outside_the_module_may_change(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 3.0)
     assert_same_outputs(fitted, model, args)
     monkeypatch.setitem(OPTIONS.attention, "scale", 0.5)
+    assert_same_outputs(fitted, model, args)
+
+
+def test_arguments_and_helpers_may_change_in_place():
+    class Gain:
+        gain = 1.0
+
+        def __call__(self, hidden):
+            return hidden * self.gain
+
+    def forward(m, x, function, scales):
+        return function(m.gain(m.up(x)) * float(scales[0])).tanh().mean(-1)
+
+    enclosed, scales = [1.0], np.ones(2)
+    model = Function(forward, up=nn.Linear(8, 256), gain=Gain())
+    args = torch.randn(400, 8), lambda hidden: hidden * enclosed[0], scales
+    fitted = checked_plan(model, args, budget=0.3).apply(model)
+    enclosed[0] = 2.0
+    assert_same_outputs(fitted, model, args)
+    scales[0] = 0.25
+    assert_same_outputs(fitted, model, args)
+    Gain.gain = 3.0
     assert_same_outputs(fitted, model, args)

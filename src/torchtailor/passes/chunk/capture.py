@@ -20,7 +20,7 @@ from torchtailor.graph.structure import build
 from torchtailor.passes.call_key import Modes
 from torchtailor.passes.chunk.channels import forbid, is_inside, require_no_channel
 from torchtailor.passes.chunk.loss_only import loss_only
-from torchtailor.passes.chunk.opaque import ChildCall, Stubs, calling_into, marker, run_child
+from torchtailor.passes.chunk.opaque import ChildCall, Stubs, calling_into, constants_in, marker, run_child
 from torchtailor.passes.chunk.program import Program
 from torchtailor.passes.chunk.sameness import code_of
 from torchtailor.passes.chunk.scene import Scene
@@ -51,7 +51,8 @@ class Request(NamedTuple):
     ) -> "Request":
         """Submodules with hooks are opaque too, since a graph would drop what hooks do on the side."""
         hooked = (path for path, each in module.named_modules() if path and is_hooked(each))
-        return cls(*call, tuple(sorted({*opaque, *hooked})), loss_only, code_of(module))
+        code = code_of(module, constants_in(call[0].structure))
+        return cls(*call, tuple(sorted({*opaque, *hooked})), loss_only, code)
 
 
 @dataclass(frozen=True, eq=False)

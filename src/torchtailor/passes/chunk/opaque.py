@@ -60,7 +60,7 @@ class Stubs:
         number, flat = len(self.calls), flatten_call(args, kwargs)
         if number >= len(self._expected) or self._expected[number][0] != path:
             raise ExportError(f"it calls {path!r} in another order when it is exported")
-        if not flat.tensors or any(map(_may_hide_tensors, _constants(flat.structure))):
+        if not flat.tensors or any(map(_may_hide_tensors, constants_in(flat.structure))):
             raise ExportError(f"it passes {path!r} a function, or no tensor")
         result = self._expected[number][1]
         result = result._replace(structure=_on_device(result.structure, self.device))
@@ -100,7 +100,7 @@ def _may_hide_tensors(value: Any) -> bool:
     return callable(value) and not isinstance(value, type)
 
 
-def _constants(structure: Structure) -> Iterator[Any]:
+def constants_in(structure: Structure) -> Iterator[Any]:
     pending = [structure.root, *(item for r in structure.records for _, item in (*r.items, *r.attributes))]
     for reference in pending:
         if isinstance(reference, TupleOf):

@@ -24,10 +24,10 @@ _IGNORED = ("forward", "_is_hf_initialized")
 _DEEPEST = 4
 
 
-def code_of(root: nn.Module) -> tuple[Any, ...]:
+def code_of(root: nn.Module, arguments: Iterable[Any] = ()) -> tuple[Any, ...]:
     """All that a graph bakes in: classes, functions, settings, and the layouts and ties of the weights."""
     describe = _Describer(root)
-    return tuple(
+    return tuple(map(describe, arguments)), *(
         (
             path,
             describe(type(module)),
@@ -72,7 +72,7 @@ class _Describer:
             return value, *(self._setting(each, depth, around.names) for each in around.values())
         parts = tuple((key, self(item, depth, names)) for key, item in _parts(value, names))
         is_open = isinstance(value, (dict, *_SEQUENCES, MethodType, functools.partial)) or _is_python(value)
-        return type(value) if is_open else Constant(value), parts
+        return self(type(value), depth + 1) if is_open else Constant(value), parts
 
     def _setting(self, value: Any, depth: int, names: Sequence[str]) -> Any:
         if isinstance(value, ModuleType) and not may_hold_settings(value.__name__):
