@@ -55,10 +55,9 @@ def test_only_rank_0_prints(run):
 
 
 def test_fsdp_frees_the_weights_that_it_gathered(run):
-    profile = tt.load(run[0] / "fsdp-0.json")
-    real, gloo_scratch = int((run[0] / "peak-0").read_text()), 4 * WIDTH**2  # it copies the layer it sends
-    assert pytest.approx(profile.memory.peak, rel=0.005) in (real, real - gloo_scratch)
-    assert profile.memory.peak < tt.load(run[0] / "ddp-0.json").memory.peak
+    profiled, real = map(int, (run[0] / "peaks-0").read_text().split())
+    assert profiled == pytest.approx(real, rel=0.005)
+    assert profiled < tt.load(run[0] / "ddp-0.json").memory.peak
 
 
 def test_one_rank_may_profile_alone(run):

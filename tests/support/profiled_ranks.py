@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import torchtailor as tt
 from support.allocator import storage_bytes, transient_peak
 
-WIDTH, LAYERS = 256, 6
+WIDTH, LAYERS, TRIES = 256, 6, 50
 
 
 def layers():
@@ -31,6 +31,12 @@ def sharded(mesh):
 def tensor_parallel(mesh):
     styles = {str(index): RowwiseParallel() if index % 2 else ColwiseParallel() for index in range(LAYERS)}
     return parallelize_module(layers(), mesh, styles)
+
+
+def profiled_peak(model, step):
+    with tt.Profiler(model) as profiler:
+        step()
+    return profiler.profile.memory.peak
 
 
 def main(rank, folder):
@@ -59,7 +65,10 @@ def main(rank, folder):
         profiler.profile.save(folder / f"{name}-{rank}.json")
         if name == "fsdp":
             resident = storage_bytes([x, *(p.to_local() for p in model.parameters())])
-            (folder / f"peak-{rank}").write_text(str(resident + transient_peak(step)))
+            # gloo's own thread may let go of a tensor late, which only ever raises a step's peak.
+            real = resident + min(transient_peak(step) for _ in range(TRIES))
+            profiled = min(profiled_peak(model, step) for _ in range(TRIES))
+            (folder / f"peaks-{rank}").write_text(f"{profiled} {real}")
             before = [p.to_local().clone() for p in model.parameters()]
             tt.measure(model, x, repeat=1)
             tt.measure(model, x, train=True, optimizer="adamw", repeat=1).save(
