@@ -119,7 +119,7 @@ def _dense_like(layout: Layout) -> Tensor:
     return torch.empty_permuted(layout.shape, order, dtype=layout.dtype).normal_()  # random, and so unknown
 
 
-class _FromEarlierOp(torch.autograd.Function):
+class FromEarlierOp(torch.autograd.Function):
     """The same storage as the result of an op: unlike a leaf, that may be changed in place."""
 
     @staticmethod
@@ -139,7 +139,7 @@ def as_activations(inputs: Any) -> Any:
         if not tensor.requires_grad or isinstance(tensor, nn.Parameter):
             return tensor
         if id(tensor) not in made:
-            made[id(tensor)] = _FromEarlierOp.apply(tensor)
+            made[id(tensor)] = FromEarlierOp.apply(tensor)
         return made[id(tensor)]
 
     return tree_map_only(Tensor, convert, inputs)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torchtailor._torch.export import storage_key
-from torchtailor.graph.costs.program import Boundary, Program, recorder
+from torchtailor.graph.costs.program import Boundary, FromEarlierOp, Program, recorder
 from torchtailor.graph.costs.tally import part_costs
 from torchtailor.passes.shard.layout import Rank, Shape, local_shape
 from torchtailor.passes.shard.problem import Problem
@@ -165,16 +165,4 @@ def _operand(body_of: Callable[[Node], Any], node: Node, shape: Shape | None, ne
     order = sorted(range(len(shape)), key=lambda dim: -example.stride(dim) or -math.inf)
     ghost = torch.empty_permuted(shape, order, dtype=example.dtype)
     ghost = ghost.normal_() if ghost.is_floating_point() or ghost.is_complex() else ghost.random_(2)
-    return _Made.apply(ghost.requires_grad_()) if needs_grad else ghost
-
-
-class _Made(torch.autograd.Function):
-    """The result of an earlier op: unlike a leaf, it may be changed in place."""
-
-    @staticmethod
-    def forward(context: Any, leaf: Tensor) -> Tensor:
-        return leaf.detach()
-
-    @staticmethod
-    def backward(context: Any, _: Tensor) -> None:
-        return None
+    return FromEarlierOp.apply(ghost.requires_grad_()) if needs_grad else ghost
