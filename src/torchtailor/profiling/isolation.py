@@ -46,6 +46,18 @@ def outside_autocast(device_type: str = "cpu") -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large model or graph makes many objects that live on, and each collection would walk them again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """The caller's grad mode, default device, autocast, profiler and compilation do not reach the step."""
     with contextlib.ExitStack() as stack:
@@ -58,10 +70,7 @@ def isolated() -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", _ABOUT_OUR_HOOKS)
-        if gc.isenabled():
-            # Collections would make lifetimes depend on chance, and cost more the deeper the model is.
-            gc.disable()
-            stack.callback(gc.enable)
+        stack.enter_context(collector_paused())  # collections would also make lifetimes depend on chance
         if not is_tracing_ghosts():
             stack.enter_context(survivors_turned_to_meta())
         yield

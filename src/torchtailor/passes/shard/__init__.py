@@ -1,11 +1,9 @@
 """`shard`: spreading a model over a mesh of devices."""
 
-import contextlib
 import dataclasses
-import gc
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +22,7 @@ from torchtailor.passes.shard.planner import best_candidate, optimizer_of
 from torchtailor.passes.shard.problem import Capture, home_of
 from torchtailor.passes.shard.search import Candidate
 from torchtailor.profiling.ghost_step import trace_step
+from torchtailor.profiling.isolation import collector_paused
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step, make_step
 from torchtailor.profiling.summary import summarise
 from torchtailor.records.shard import Setting, Weight
@@ -112,7 +111,7 @@ def plan_step(
     switches = bool(loss_only), bool(per_rank_batch), may_recompute
     meshes = meshes_of(mesh, network.node_size, pins)
     settings = [Setting(shape, network.along(shape), limit, *switches, float(time_limit)) for shape in meshes]
-    with _without_collections():
+    with collector_paused():
         before = summarise(trace_step(_on_one_device(step, settings[0])))
         capture = Capture(step, settings[0], home_of(step.model, (step.args, step.kwargs)))
         best = best_candidate(capture, settings, pins, optimizer_of(step, before))
@@ -130,18 +129,6 @@ def plan_step(
         schedule=best.problem.schedule(best.assignment),
     )
     return plan._made_for(step)
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A large graph is millions of objects, which the garbage collector would walk again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _on_one_device(step: Step, setting: Setting) -> Step:

@@ -20,7 +20,6 @@ from torchtailor.passes.split import onnx_runtime
 from torchtailor.passes.split.backends import CALLABLE, Backend, backend_name, is_device
 from torchtailor.passes.split.example import to_json, without_values
 from torchtailor.passes.split.facts import observe
-from torchtailor.passes.split.interpreter import collector_paused
 from torchtailor.passes.split.limits import Limits, limited_parts
 from torchtailor.passes.split.partition import assign_levels
 from torchtailor.passes.split.parts import Describer
@@ -30,6 +29,7 @@ from torchtailor.passes.split.rehearsal import deferred_profile
 from torchtailor.passes.split.source import Source, as_module, call_for, capture
 from torchtailor.passes.split.support import Names, Selector, Supports, listed, unsupported
 from torchtailor.profiling.estimate import estimate
+from torchtailor.profiling.isolation import collector_paused
 from torchtailor.records.split import LeftBehind
 
 

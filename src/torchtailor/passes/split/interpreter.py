@@ -1,9 +1,7 @@
 """Running nodes without generating code, which on a large graph takes longer than a trace of it."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -11,18 +9,6 @@ from torch.fx.node import map_arg
 
 Fetch = Callable[[Node], Any]
 """The attribute behind a `get_attr` or a `call_module`."""
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A large graph makes many objects that live on, and each collection would walk them all again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def attribute(root: Any, node: Node) -> Any:

@@ -16,11 +16,11 @@ from torchtailor.passes.fingerprint import require_match
 from torchtailor.passes.plan import Plan
 from torchtailor.passes.split.backends import CALLABLE, Backend, CompiledPart, backend_name, compiler_for
 from torchtailor.passes.split.example import from_json
-from torchtailor.passes.split.interpreter import collector_paused
 from torchtailor.passes.split.module import SplitModule
 from torchtailor.passes.split.source import Source, as_module, call_for, capture
 from torchtailor.passes.split.stitching import extract
 from torchtailor.passes.verify import Trial, verify
+from torchtailor.profiling.isolation import collector_paused
 from torchtailor.profiling.real_run import restored
 from torchtailor.records.files import Format
 from torchtailor.records.plan import Verification
