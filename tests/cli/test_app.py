@@ -1,6 +1,8 @@
+import signal
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -33,3 +35,46 @@ def test_only_a_budget_out_of_reach_exits_1(monkeypatch, error, code):
     outcome = run_cli("show", "any.json")
     assert outcome.code == code
     assert "\x1b" not in outcome.err
+
+
+def test_the_list_of_commands_cuts_no_summary_short():
+    assert "...\n" not in run_cli("--help").out.partition("Commands:")[2]
+
+
+INTERRUPTED = """
+import os, signal, sys
+from torchtailor.cli import main
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+{when}
+main()
+"""
+MOMENTS = {
+    # Like torch's imports and finalizers, it swallows a KeyboardInterrupt.
+    "importing": """
+class Finder:
+    def find_spec(self, name, *_):
+        try:
+            name == "typer" and signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            pass
+sys.meta_path.insert(0, Finder())
+""",
+    "writing": "os.fsync = lambda _: signal.raise_signal(signal.SIGINT)",
+}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_ctrl_c_ends_the_program_quietly_and_leaves_a_whole_file(moment, tmp_path):
+    source, target = Path(__file__).parents[1] / "fixtures/profile-v1.json", tmp_path / "out.json"
+    target.write_text("old")
+    program = INTERRUPTED.format(when=MOMENTS[moment])
+    done = subprocess.run(
+        [sys.executable, "-c", program, "show", source, "--json", target], capture_output=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, b"", b"")
+    assert list(tmp_path.iterdir()) == [target]
+    assert target.read_text() == (
+        "old" if moment == "importing" else run_cli("show", source, "--json", "-").out
+    )

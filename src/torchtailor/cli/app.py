@@ -20,7 +20,7 @@ BAD_INPUT = 2
 INTERNAL_ERROR = 70
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def run(arguments: Sequence[str] | None) -> None:
     """Run one command, and exit."""
     try:
         _build_app()(arguments, prog_name="torchtailor")
@@ -44,7 +44,9 @@ def _build_app() -> typer.Typer:
     app.callback()(_root)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name)(_expand_groups(getattr(module, found.name)))
+        command = getattr(module, found.name)
+        # Left to itself, the list of commands would cut each summary off at one line.
+        app.command(found.name, short_help=command.__doc__.splitlines()[0])(_expand_groups(command))
     return app
 
 
@@ -77,17 +79,17 @@ def _expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     }
     flat = [each for p in declared for each in (_parameters(p.annotation) if p.name in groups else [p])]
 
-    def run(**values: Any) -> None:
+    def expanded(**values: Any) -> None:
         gathered = {
             name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
             for name, group in groups.items()
         }
         command(**gathered, **values)
 
-    run.__dict__["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
-    run.__annotations__ = {p.name: p.annotation for p in flat}
-    run.__doc__ = command.__doc__
-    return run
+    expanded.__dict__["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    expanded.__annotations__ = {p.name: p.annotation for p in flat}
+    expanded.__doc__ = command.__doc__
+    return expanded
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -1,11 +1,14 @@
 """Versioned JSON files, written atomically and read with care."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +104,24 @@ def write_text(path: StrPath, text: str) -> None:
         raise InputError(f"Cannot write {path}: {reason}.") from None
 
 
+@contextlib.contextmanager
+def _fatal_signals_held() -> Iterator[None]:
+    """A signal without a handler ends the process on the spot, and would leave a draft behind."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [s for s in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(s) is signal.SIG_DFL]
+    held: list[int] = []
+    for each in fatal:
+        signal.signal(each, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
+        for number in held:
+            signal.raise_signal(number)
+
+
+@_fatal_signals_held()
 def _replace(target: Path, content: bytes) -> None:
     draft = target.with_name(f".torchtailor-{secrets.token_hex(6)}.tmp")
     try:
