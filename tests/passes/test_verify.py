@@ -89,3 +89,17 @@ def test_masked_values_do_not_hide_errors():
     assert largest_error(expected, expected, 1e-3) == 0
     with pytest.raises(PlanError, match=r"output.scores\[0\] differs from the original's by 1,"):
         largest_error(expected, leaves({"scores": [scores + 1]}, "output"), 1e-3)
+
+
+class Growing(nn.Module):
+    def forward(self, x, cache):
+        for index in range(len(cache)):
+            cache[index] = torch.cat([cache[index], x])
+        return x + 1
+
+
+def test_a_cache_among_the_inputs_is_freed_as_it_is_replaced():
+    model, x, cache = Growing(), torch.ones(1, 256), [torch.ones(99, 256) for _ in range(4)]
+    peak = verify(model, twin(model), (x, cache), None, Trial()).peak
+    row = 256 * 4
+    assert peak == (1 + 3 * 100 + 99 + 100) * row  # while the last layer is there twice

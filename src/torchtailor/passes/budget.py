@@ -11,6 +11,7 @@ from torch import Tensor
 from torchtailor.errors import BudgetError
 from torchtailor.graph.structure import build, flatten
 from torchtailor.passes.call_key import step_key
+from torchtailor.passes.settings import dropout_rates, switch_names
 from torchtailor.profiling.gpu_memory import largest_budget
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace
@@ -87,7 +88,8 @@ def terms_of(step: Step, budget: int, *, lowest: bool) -> Terms:
     if step.train:
         conditions.append("Only the loss is held during backward. DDP's buckets are not included.")
     key = step_key(step)
-    return Terms(budget, lowest, key.family, key.sizes, tuple(conditions))
+    settings = switch_names(step.model), len(dropout_rates(step.model))
+    return Terms(budget, lowest, key.family, key.sizes, tuple(conditions), *settings)
 
 
 def out_of_reach(budget: int, best: Trace, remedies: Iterable[str] = ()) -> BudgetError:

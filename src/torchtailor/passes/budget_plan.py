@@ -1,6 +1,5 @@
 """The base of the plans that keep a budget on one device."""
 
-import contextlib
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
@@ -8,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from torchtailor.errors import InputError, PlanError
-from torchtailor.hardware.devices import Device, resolve_device
+from torchtailor.errors import PlanError
+from torchtailor.hardware.devices import Device
 from torchtailor.passes.fingerprint import require_match
-from torchtailor.passes.guard import Context, Replan, Setup, guarded
+from torchtailor.passes.guard import Context, Replan, Setup, device_named, guarded
 from torchtailor.passes.plan import Plan
 from torchtailor.passes.switchboard import Wrappers
 from torchtailor.passes.twin import Model
@@ -65,15 +64,10 @@ class BudgetPlan(Plan):
         """
         require_match(self.model, model)
         context = self._context_with(loss, optimizer)
-        first = self._setup(context.device or self._named_device())
+        first = self._setup(context.device or device_named(self.before.step.device))
         if strangers := [name for name in first.wrappers if name not in self.model.modules]:
             raise PlanError(f"The plan is damaged: the model has no module {strangers[0]!r}. Make it again.")
         return guarded(model, self.terms, first, self._replan(), context)
-
-    def _named_device(self) -> Device:
-        with contextlib.suppress(InputError):  # a device of the user's own, known here only by its name
-            return resolve_device(self.before.step.device, torch.device("cpu"))
-        return resolve_device(None, torch.device("cpu"))
 
     def verify(  # type: ignore[override]
         self,

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchtailor._torch.sharded import has_users_hooks
 from torchtailor.graph.state import borrowed
 from torchtailor.graph.structure import Constant, Flat, Reference, TupleOf, flatten
+from torchtailor.passes.settings import switches
 from torchtailor.profiling.step import Step, describe_input
 
 
@@ -110,7 +111,7 @@ def step_key(step: Step) -> CallKey:
 
 def state_of(model: nn.Module) -> Hashable:
     hooked = bytes(map(has_users_hooks, model.modules()))
-    return tuple(weight.dtype for weight in model.parameters()), tuple(_switches(model)), hooked
+    return tuple(weight.dtype for weight in model.parameters()), tuple(switches(model)), hooked
 
 
 def describe_call(step: Step) -> str:
@@ -120,15 +121,6 @@ def describe_call(step: Step) -> str:
     )
     mode = "training" if step.model.training else "eval"
     return f"{inputs or 'these inputs'} in {mode} mode, {'with' if step.train else 'without'} gradients"
-
-
-def _switches(model: nn.Module) -> Iterator[bool]:
-    """Public booleans of the modules and of their configurations, such as `use_cache`."""
-    configurations = {id(found): found for m in model.modules() if (found := vars(m).get("config"))}
-    for holder in (*model.modules(), *configurations.values()):
-        for name, value in getattr(holder, "__dict__", {}).items():
-            if type(value) is bool and name != "training" and name[0] != "_":
-                yield value
 
 
 def _layout(tensor: Tensor) -> bool | list[int]:

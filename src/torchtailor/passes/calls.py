@@ -15,6 +15,9 @@ def copy_call(args: Any, kwargs: Any) -> Call:
     flat = flatten(((args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})))
     if any(tensor.is_meta for tensor in flat.tensors):
         raise InputError("verify really runs the model, so it needs real inputs, not `meta` ones.")
-    copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in flat.tensors]
-    call: Call = build(flat.structure, copies)[0]
+    call: Call = build(flat.structure, list(map(copy_tensor, flat.tensors)))[0]
     return call
+
+
+def copy_tensor(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

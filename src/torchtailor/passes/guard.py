@@ -23,6 +23,7 @@ from torchtailor.passes.call_key import (
     named_call,
     state_of,
 )
+from torchtailor.passes.settings import dropout_rates, switch_names
 from torchtailor.passes.switchboard import Switchboard, Wrappers, bare
 from torchtailor.passes.twin import Model, twin, wrap_forward
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step, make_step
@@ -77,7 +78,9 @@ def guarded(model: Model, terms: Terms, first: Setup, replan: Replan, context: C
     """The fitted model: a twin that uses `first` for the planned call, and plans again for others."""
     fitted, board = twin(model), Switchboard()
     board.connect(fitted, {"": (), **first.wrappers})
-    key = CallKey(terms.call, terms.sizes, state_of(model))
+    # With other settings than were planned for, no call is the planned one.
+    state = state_of(model) if switch_names(model) == terms.switches else None
+    key = CallKey(terms.call, terms.sizes, (state, terms.dropouts))
     guard = _Guard(board, terms, (key, first), replan, _Footprint.of(context.before))
     _MEMORY[guard] = _Memory(context, {})
     wrap_forward(fitted, guard)
@@ -133,6 +136,8 @@ class _Guard:
         call = named_call(model, args, kwargs)
         modes = modes_of(model, call.tensors)
         key, size = call_key(model, call, modes), _bytes_of(call)
+        # Less dropout needs no new plan, so that `verify` can switch it off and still run this one.
+        key = key._replace(state=(key.state, max(len(dropout_rates(model)), self.terms.dropouts)))
         setups = self._memory.setups
         if key == self.first[0]:
             return self.first[1]

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from torchtailor.errors import PlanError
-from torchtailor.graph.structure import flatten
-from torchtailor.passes.calls import Call, copy_call
+from torchtailor.graph.structure import Flat, build, flatten
+from torchtailor.passes.calls import Call, copy_call, copy_tensor
 from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
+from torchtailor.passes.settings import dropout_rates
 from torchtailor.profiling.real_run import allocator_peak, restored
 from torchtailor.profiling.step import Step, make_step
 from torchtailor.records.plan import Verification
 from torchtailor.units import format_bytes
-
-_DROPOUT_FIELDS = ("dropout", "drop_prob", "drop_path", "layerdrop", "pdrop")
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,8 @@ def require_within(peak: int, budget: int | None) -> None:
 
 def outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> Outcome:
     step = _prepared(runner, trial)
-    if not trial.dropout:
-        _switch_dropout_off(runner)
+    for module, name in () if trial.dropout else dropout_rates(runner):
+        vars(module)[name] = 0.0
     inputs = flatten(call).tensors
     with _modes(owner, inputs, trial):
         output = runner(*call[0], **call[1])
@@ -108,16 +107,6 @@ def _prepared(model: nn.Module, trial: Trial) -> Step:
     return step
 
 
-def _switch_dropout_off(model: nn.Module) -> None:
-    for module in model.modules():
-        is_dropout = any("drop" in cls.__name__.lower() for cls in type(module).__mro__)
-        for name, value in vars(module).items():
-            if type(value) is float and (
-                any(field in name for field in _DROPOUT_FIELDS) or (is_dropout and name == "p")
-            ):
-                vars(module)[name] = 0.0
-
-
 def _modes(model: nn.Module, inputs: list[Tensor], trial: Trial) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     stack.enter_context(torch.set_grad_enabled(bool(trial.train)))
@@ -132,23 +121,34 @@ def real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, trial
     step = _prepared(runner, trial)
     optimizer = step.make_optimizer()
 
-    def forward(call: Call, inputs: list[Tensor]) -> Any:
-        with _modes(owner, inputs, trial):
+    def forward(call: Call) -> Any:
+        with _modes(owner, flatten(call).tensors, trial):
             output = runner(*call[0], **call[1])
             return step.scalar_loss(output) if trial.train else None
 
-    def run(calls: list[Call]) -> None:
+    def run(calls: Iterable[Call]) -> None:
         for call in calls:
-            inputs = flatten(call).tensors
-            if (loss := forward(call, inputs)) is not None:
+            if (loss := forward(call)) is not None:
                 loss.backward()
             del loss
         if optimizer:
             optimizer.step()
         owner.zero_grad()
 
-    warm_up, measured = ([copy_call(args, kwargs) for _ in range(trial.accumulate)] for _ in range(2))
+    warm_up = [copy_call(args, kwargs) for _ in range(trial.accumulate)]
+    given = flatten(warm_up[0]).tensors
     run(warm_up)
+    lasting = set(map(id, flatten(warm_up[0]).tensors))
+    is_replaced = [id(tensor) not in lasting for tensor in given]
+    del warm_up, given
+
+    def renewed(flat: Flat) -> Any:
+        """What the step replaces, such as a cache's keys, is made where the allocator can see it freed."""
+        pairs = zip(flat.tensors, is_replaced, strict=True)
+        return build(flat.structure, [copy_tensor(t) if replaced else t for t, replaced in pairs])[0]
+
+    measured = [flatten(copy_call(args, kwargs)) for _ in range(trial.accumulate)]
+    inputs = zip(flatten((args, kwargs)).tensors, is_replaced, strict=True)
     state = flatten(list(optimizer.state.values())).tensors if optimizer else []
-    resident = [*owner.parameters(), *owner.buffers(), *flatten((args, kwargs)).tensors, *state]
-    return allocator_peak(lambda: run(measured), resident)
+    resident = [*owner.parameters(), *owner.buffers(), *(t for t, replaced in inputs if not replaced), *state]
+    return allocator_peak(lambda: run(map(renewed, measured)), resident)

@@ -17,3 +17,7 @@ class Terms:
     """The shape of each input."""
     conditions: tuple[str, ...]
     """What else the promise rests on."""
+    switches: tuple[str, ...] = ()
+    """The model's settings that were on, by name."""
+    dropouts: int = 0
+    """How many of its dropout rates were above zero."""

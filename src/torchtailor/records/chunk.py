@@ -61,6 +61,8 @@ class Recipe:
     """A digest of the graph that stands in for `forward`; `None` to leave this call alone."""
     threshold: int = 0
     """In training, the bytes from which a tensor is worth cutting."""
+    uncut: int = 0
+    """In training, the bytes of such tensors that stay whole."""
     opaque: tuple[str, ...] = ()
     """Submodules that the graph calls, so that their own Python runs."""
     regions: tuple[Region, ...] = ()

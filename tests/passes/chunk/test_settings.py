@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from support.chunk_models import Function, assert_same_outputs, checked_plan
+from support.chunk_models import Function, assert_same_outputs, checked_plan, mlp
 from torchtailor.passes.chunk.sameness import code_of
 
 SCALE = 1.0
@@ -105,3 +105,15 @@ def test_arguments_and_helpers_may_change_in_place():
     assert_same_outputs(fitted, model, args)
     Gain.gain = 3.0
     assert_same_outputs(fitted, model, args)
+
+
+def test_a_module_that_asks_for_inference_mode_keeps_asking():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return x * (2 if torch.is_inference_mode_enabled() else 1)
+
+    model, x = nn.Sequential(Asking(), *mlp()), torch.randn(400, 8)
+    fitted = checked_plan(model, (x,), budget=0.3).apply(model)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            torch.testing.assert_close(fitted(x), model(x))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import torchtailor as tt
 from support.allocator import real_peak
@@ -106,6 +107,43 @@ def test_another_model_or_a_damaged_plan_is_refused(tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(document))
     with pytest.raises(tt.PlanError, match="damaged"):
         tt.load(tmp_path / "plan.json").apply(residual_stack()[0])
+
+
+class Attending(nn.Module):
+    """On a CPU, dropout takes the kernel that holds all the scores."""
+
+    def __init__(self, dropout=0.0, implementation="sdpa"):
+        super().__init__()
+        self.mix, self.dropout, self.implementation = nn.Linear(8, 8), dropout, implementation
+
+    def forward(self, x):
+        mixed = self.mix(x)
+        if self.implementation == "eager":
+            return x + (mixed @ mixed.mT).softmax(-1) @ mixed
+        return x + nn.functional.scaled_dot_product_attention(mixed, mixed, mixed, dropout_p=self.dropout)
+
+
+def attending(**settings):
+    return nn.Sequential(*(Attending(**settings) for _ in range(3))), torch.randn(2, 2, 192, 8)
+
+
+def test_loops_that_were_planned_with_dropout_verify_without_it():
+    model, x = attending(dropout=0.1)
+    plan = tt.chunk(model, x, train=True, budget="1MiB")
+    assert plan.rewrites and plan.verify(model, x).peak <= 1 << 20
+
+
+@pytest.mark.parametrize("setting", [{"dropout": 0.1}, {"implementation": "eager"}], ids=str)
+@pytest.mark.parametrize("when", ["before apply", "after apply"])
+def test_settings_that_cost_memory_get_a_new_plan(setting, when):
+    model, x = attending()
+    costly, budget = attending(**setting)[0], 2 << 20
+    plan = tt.fit(model, x, train=True, budget=budget)
+    assert not plan.recomputation.blocks and real_peak(costly, x, train=True) > budget
+    fitted = plan.apply(costly if when == "before apply" else model)
+    for layer in fitted:
+        vars(layer).update(setting)
+    assert real_peak(fitted, x, train=True) <= budget
 
 
 def test_by_default_the_device_is_the_budget():

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,10 +25,13 @@ from torchtailor.passes.chunk.opaque import ChildCall, Stubs, calling_into, cons
 from torchtailor.passes.chunk.program import Program
 from torchtailor.passes.chunk.sameness import code_of
 from torchtailor.passes.chunk.scene import Scene
+from torchtailor.passes.chunk.surroundings import surroundings
 from torchtailor.passes.chunk.survey import Outline, Seen, output_shapes
 from torchtailor.passes.switchboard import bare
 from torchtailor.passes.twin import wrap_forward
 from torchtailor.profiling.isolation import random_state_kept
+
+_ASKS_FOR_INFERENCE_MODE = ("is_inference_mode_enabled", "is_inference")
 
 
 class Request(NamedTuple):
@@ -106,6 +110,7 @@ def _result(call: Seen) -> Outline:
 def _export(copy: nn.Module, request: Request, seen: Seen | None) -> Captured:
     expected = [(path, _result(call)) for path, call in opaque_calls(seen, request.opaque)] if seen else []
     stubs = Stubs(expected, request.device)
+    _require_one_way(copy, request.opaque)
     _prepare(copy, request, stubs)
     changed = _close_channels(copy, request.opaque, seen) if seen else []
     (args, keywords), _ = build(
@@ -129,6 +134,15 @@ def _export(copy: nn.Module, request: Request, seen: Seen | None) -> Captured:
     for each in graph_module.modules():
         _call_children(each, recompile=each is not graph_module)
     return Captured(request, exported, scene, tuple(stubs.calls))
+
+
+def _require_one_way(module: nn.Module, opaque: Sequence[str]) -> None:
+    """One graph serves `no_grad` and inference mode, so its code must not tell them apart."""
+    for path, each in module.named_modules():
+        functions = [value for value in vars(each).values() if isinstance(value, FunctionType)]
+        names = {name for owner in (type(each), *functions) for name in surroundings(owner).names}
+        if not names.isdisjoint(_ASKS_FOR_INFERENCE_MODE) and not is_inside(path, opaque):
+            raise ExportError("it asks whether inference mode is on, and a graph would keep one answer", path)
 
 
 def _prepare(copy: nn.Module, request: Request, stubs: Stubs) -> None:

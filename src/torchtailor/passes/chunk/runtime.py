@@ -22,7 +22,7 @@ from torchtailor.passes.chunk.meter import scratch_of
 from torchtailor.passes.chunk.owners import Owners
 from torchtailor.passes.chunk.program import Program
 from torchtailor.passes.chunk.regions import rebuilt
-from torchtailor.passes.chunk.savings import Savings
+from torchtailor.passes.chunk.savings import Savings, saved_by
 from torchtailor.passes.chunk.survey import Outline, Survey, flatten_call, survey_call
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.switchboard import Wrappers, bare, is_guarded, wrapped
@@ -123,14 +123,14 @@ class Chunked:
         if scene.digest != recipe.graph and train:
             savings = Savings(scene, scratch_of(scene, self.device, request.modes.autocast), self.device)
             regions = savings.regions(recipe.threshold, recipe.allowance)[0]
-            overshoot = max(_saving(recipe.regions) - _saving(regions), 0) * is_planned
+            # Saving less does no harm if there is less to save, as when dropout is off.
+            lost = saved_by(recipe.regions) - saved_by(regions)
+            overshoot = (
+                max(min(lost, savings.uncut(recipe.threshold, regions) - recipe.uncut), 0) * is_planned
+            )
         elif scene.digest != recipe.graph:
             regions, overshoot = _inference_regions(surveyed(), captured, allowance, recipe.opaque)
         return _Prepared(request, captured, Program(scene, rebuilt(scene, regions)), overshoot)
-
-
-def _saving(regions: Sequence[Region]) -> int:
-    return sum(region.saving for region in regions)
 
 
 def _inference_regions(

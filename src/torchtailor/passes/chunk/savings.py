@@ -23,6 +23,10 @@ class _Option(NamedTuple):
     seconds: float
 
 
+def saved_by(regions: Sequence[Region]) -> int:
+    return sum(region.saving for region in regions)
+
+
 class Savings:
     def __init__(self, scene: Scene, scratch: Mapping[Node, int], device: Device) -> None:
         """`scratch` counts, since an op such as cross-entropy or attention keeps tensors of its own."""
@@ -32,7 +36,7 @@ class Savings:
         """Loops over all the tensors of `threshold` bytes or more that can be cut, and the graph's steps."""
         items: tuple[Item, ...] = tuple(self._scene.nodes)
         regions = []
-        large = {node for node in self._scene.nodes if self._size(node) >= threshold} - self._scene.barriers
+        large = self._large(threshold)
         for node in sorted(
             (node for node in self._scene.nodes if node in large), key=lambda n: -self._size(n)
         ):
@@ -47,6 +51,14 @@ class Savings:
                 regions.append(best.candidate.record(best.step, best.saving))
                 items = spliced(items, place.first, place.last, Loop(cutting, best.step))
         return tuple(regions), items
+
+    def uncut(self, threshold: int, regions: Sequence[Region]) -> int:
+        """The bytes of the large tensors that these loops leave whole."""
+        sizes = (self._scene.nbytes.get(n, 0) + self._scratch.get(n, 0) for n in self._large(threshold))
+        return sum(sizes) - saved_by(regions)
+
+    def _large(self, threshold: int) -> set[Node]:
+        return {node for node in self._scene.nodes if self._size(node) >= threshold} - self._scene.barriers
 
     def _size(self, node: Node) -> int:
         return max(self._scene.nbytes.get(node, 0), self._scratch.get(node, 0))

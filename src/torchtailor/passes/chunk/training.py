@@ -170,7 +170,9 @@ class Chunker:
     @staticmethod
     def _find_details(savings: Savings, threshold: int, piece_bytes: int) -> dict[str, object]:
         regions, items = savings.regions(threshold, piece_bytes)
-        return {"regions": regions, "listing": listing(items)} if regions else {}
+        if not regions:
+            return {}
+        return {"regions": regions, "listing": listing(items), "uncut": savings.uncut(threshold, regions)}
 
 
 def _keeper(root: Seen, op: int, nbytes: int) -> tuple[Seen, ...]:
