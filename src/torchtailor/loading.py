@@ -5,6 +5,7 @@ from typing import Any
 
 from torchtailor.errors import InputError
 from torchtailor.records.files import StrPath, read_json
+from torchtailor.records.plan import PlanRecord
 
 # Each class has a `FORMAT`. It is imported on demand: a plan needs torch, and a profile does not.
 _CLASSES = {
@@ -28,4 +29,10 @@ def load(path: StrPath) -> Any:
             "Give a file that `save` or `--json` wrote."
         )
     cls = pkgutil.resolve_name(_CLASSES[kind])
-    return cls.FORMAT.parse(cls, document, path)
+    result = cls.FORMAT.parse(cls, document, path)
+    if isinstance(result, PlanRecord):
+        try:
+            str(result)  # Values of the right types may still make no sense, like pieces of no rows.
+        except ArithmeticError as error:
+            raise InputError(f"{path} is a damaged {kind}: its figures lead to {error}.") from None
+    return result

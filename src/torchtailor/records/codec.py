@@ -18,7 +18,7 @@ Record = TypeVar("Record")
 Decoder = Callable[[Any], Any]
 
 # Far above any count, and small enough for arithmetic in floats.
-_LARGEST_INTEGER = 10**40
+_LARGEST_NUMBER = 10**40
 # Properties that are written for the convenience of other readers, and ignored by ours.
 _DERIVED = ("total",)
 
@@ -87,7 +87,7 @@ _object = _exactly(dict, "an object")
 def _integer(value: Any) -> int:
     # Tools that hold all numbers as doubles write large integers like 1e+17.
     if type(value) is int or (type(value) is float and value.is_integer()):
-        if abs(value) < _LARGEST_INTEGER:
+        if abs(value) < _LARGEST_NUMBER:
             return int(value)
         raise Mismatch("is too large")
     raise _expected("a whole number", value)
@@ -98,6 +98,16 @@ def _number(value: Any) -> float:
         return float(_integer(value))
     if type(value) is not float or not math.isfinite(value):
         raise _expected("a finite number", value)
+    if abs(value) >= _LARGEST_NUMBER:
+        raise Mismatch("is too large")
+    return value
+
+
+def _anything(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise Mismatch("should hold only finite numbers") from None
     return value
 
 
@@ -117,11 +127,14 @@ def _sequence_decoder(build: Decoder, item_hint: Any) -> Decoder:
     item = _decoder(item_hint)
 
     def sequence(value: Any) -> Any:
-        items = _list(value)
+        entries, decoded = _list(value), []
         try:
-            return build(map(item, items))
-        except Mismatch:  # Only now pay for finding the index.
-            return _each((index, item, entry) for index, entry in enumerate(items))
+            for entry in entries:
+                decoded.append(item(entry))
+        except Mismatch as mismatch:
+            mismatch.path.insert(0, len(decoded))
+            raise
+        return build(decoded)
 
     return sequence
 
@@ -250,7 +263,7 @@ _SCALARS: dict[Any, Decoder] = {
     str: _exactly(str, "text"),
     bool: _exactly(bool, "true or false"),
     types.NoneType: _exactly(types.NoneType, "null"),
-    Any: lambda value: value,
+    Any: _anything,
 }
 _CONTAINERS: dict[Any, Callable[..., Decoder]] = {
     tuple: _tuple_decoder,

@@ -20,6 +20,8 @@ Document = dict[str, Any]
 
 MAX_FILE_BYTES = 1024**3
 """A profile takes about 250 bytes an op."""
+MAX_NESTING = 100
+_TOO_DEEP = f"it is nested too deeply; the limit is {MAX_NESTING} levels"
 
 _encode = json.JSONEncoder(default=fields_of, allow_nan=False).encode
 
@@ -54,7 +56,7 @@ class Format:
             for version in range(self._version_of(document, path), self.version):
                 document = self.migrations[version](document)
             return decode(cls, {key: document[key] for key in document if key not in ("kind", "version")})
-        except (Mismatch, RecursionError) as error:
+        except Mismatch as error:
             raise InputError(f"{path} is a damaged {self.kind}: {error}.") from None
 
     def _version_of(self, document: Document, path: StrPath) -> int:
@@ -80,13 +82,16 @@ def read_json(path: StrPath) -> Document:
     except UnicodeDecodeError:
         problem = "it is not text in UTF-8 or UTF-16"
     except RecursionError:
-        problem = "it is nested too deeply"
+        problem = _TOO_DEEP
     except ValueError as error:
         problem = str(error)
     else:
-        if isinstance(document, dict):
+        if not isinstance(document, dict):
+            problem = "it should hold one object, {...}"
+        elif _is_too_deep(document):
+            problem = _TOO_DEEP
+        else:
             return document
-        problem = "it should hold one object, {...}"
     raise InputError(f"Cannot read {path} as JSON: {problem}.")
 
 
@@ -156,6 +161,15 @@ def _read_bytes(path: StrPath) -> bytes:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     return bytes(content)
+
+
+def _is_too_deep(document: Document) -> bool:
+    """What reads a document recurses, with several frames for each level."""
+    level: list[Any] = [document]
+    for _ in range(MAX_NESTING):
+        groups = (each.values() if type(each) is dict else each for each in level)
+        level = [item for group in groups for item in group if type(item) in (dict, list)]
+    return bool(level)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from torchtailor.records.profile import OpCost, Phase, Phases, ProfileRecord, Shape
 from torchtailor.report.terminal import printable
+from torchtailor.report.tree import MAX_DEPTH
 from torchtailor.units import format_shape
 
 _PHASES = get_args(Phase)
@@ -76,7 +77,7 @@ def _events(ops: Iterable[OpCost]) -> Iterator[dict[str, Any]]:
     now, live = 0, None
     spans: list[str] = []
     for op in ops:
-        parts = op.module.split(".") if op.module else []
+        parts = op.module.split(".", MAX_DEPTH) if op.module else []
         wanted = [op.phase, *(".".join(parts[: depth + 1]) for depth in range(len(parts)))]
         yield from _change_spans(spans, wanted, now)
         if op.live != live:
