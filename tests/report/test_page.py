@@ -1,5 +1,6 @@
 """The HTML page, in a real browser."""
 
+import dataclasses
 import re
 
 import pytest
@@ -48,7 +49,7 @@ def test_the_page_draws_sorts_and_keeps_names_as_text(profile, tmp_path):
         const table = [...document.querySelectorAll("table")].at(-1);
         const names = () => [...table.tBodies[0].rows].map((row) => row.cells[0].textContent);
         const first = texts("#icicle .slicetext");
-        table.tHead.rows[0].cells[3].click();
+        table.tHead.rows[0].cells[1].click();
         document.querySelectorAll("#measures button")[1].click();
         return {
           legend: texts(".legendtext"), notes: texts(".annotation-text"), first, byParams: names(),
@@ -73,11 +74,32 @@ def test_the_page_draws_sorts_and_keeps_names_as_text(profile, tmp_path):
     assert (seen["injected"], seen["requests"]) == (0, 0)
 
 
-def test_a_budget_is_marked(tmp_path):
-    arguments = "--input", "2x64", "--budget", "1GiB", "--html", tmp_path / "page.html"
-    assert run_cli("estimate", "support.models:mlp", *arguments).code == 0
-    notes = evaluate(tmp_path / "page.html", 'return document.querySelector(".memory").textContent')
-    assert "budget 1.00 GiB" in notes
+@pytest.mark.parametrize(
+    ("option", "mark", "verdict"),
+    [
+        (("--budget", "100KiB"), "budget 100 KiB", "over the budget"),
+        (("--budget", "1GiB"), "budget 1.00 GiB", "within the budget"),
+        (("--device", "t4"), "t4 holds", "Fits on t4"),
+    ],
+)
+def test_a_limit_is_marked_and_judged_but_never_flattens_the_chart(option, mark, verdict, tmp_path):
+    run_cli("estimate", "support.models:mlp", "--input", "2x64", *option, "--html", tmp_path / "page.html")
+    seen = evaluate(
+        tmp_path / "page.html",
+        """
+        const chart = document.querySelector(".memory");
+        const filled = charts.memory.steps[0].peak.bytes / charts.memory.scale / chart.layout.yaxis.range[1];
+        return { notes: chart.textContent, verdict: document.querySelector(".verdict").textContent, filled };
+        """,
+    )
+    assert mark in seen["notes"]
+    assert verdict in seen["verdict"]
+    assert seen["filled"] > 0.5
+
+
+def test_control_characters_are_spelt_out_beside_a_line_break(profile, tmp_path):
+    dataclasses.replace(profile, assumptions=("a\nb\N{RIGHT-TO-LEFT OVERRIDE}",)).html(tmp_path / "page.html")
+    assert r"<li>a\nb\u202e</li>" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_a_step_without_ops_has_a_page(tmp_path):

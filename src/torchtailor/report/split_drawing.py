@@ -23,7 +23,7 @@ _STYLE = """<style>
 
 def split_svg(parts: Sequence[Part]) -> str:
     shapes = "\n".join((*(_box(row, part) for row, part in enumerate(parts)), *_arrows(parts)))
-    size = f'width="{_WIDTH}" height="{len(parts) * _ROW_HEIGHT}"'
+    size = f'width="{_WIDTH}" height="{max(len(parts) - 1, 0) * _ROW_HEIGHT + _BOX_HEIGHT + 2}"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" class="split" role="img" {size}>{_STYLE}\n{shapes}</svg>'
 
 
@@ -33,7 +33,8 @@ def _escaped(text: str) -> str:
 
 def _box(row: int, part: Part) -> str:
     side, flops = "accelerated" if part.accelerated else "cpu", format_count(part.flops, "FLOPs")
-    figures = f"{op_count(part)} ops, {flops}, {format_bytes(part.weight_bytes)} of weights"
+    ops = f"{op_count(part):,} op{'s' * (op_count(part) != 1)}"
+    figures = f"{ops}, {flops}, {format_bytes(part.weight_bytes)} of weights"
     lines = (part.name, figures, textwrap.shorten(describe_ops(part), 56, placeholder=" ..."))
     texts = "".join(f'<text x="10" y="{18 + 17 * n}">{_escaped(line)}</text>' for n, line in enumerate(lines))
     return (

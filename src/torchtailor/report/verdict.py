@@ -1,4 +1,6 @@
-"""Whether a step fits its GPU."""
+"""Whether a step fits its GPU, and its budget."""
+
+from typing import Literal, NamedTuple
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -6,6 +8,12 @@ from rich.text import Text
 from torchtailor.records.profile import ProfileRecord
 from torchtailor.report.terminal import plain
 from torchtailor.units import format_bytes
+
+
+class Verdict(NamedTuple):
+    colour: Literal["green", "yellow", "red"]
+    headline: str
+    details: tuple[str, ...] = ()
 
 
 def spare_bytes(profile: ProfileRecord) -> int | None:
@@ -19,25 +27,36 @@ def fits(profile: ProfileRecord) -> bool:
 
 
 def verdict(profile: ProfileRecord) -> RenderableType | None:
+    if not (judged := on_device(profile)):
+        return None
+    return Text("\n").join([plain(judged.headline, f"bold {judged.colour}"), *map(plain, judged.details)])
+
+
+def against_budget(profile: ProfileRecord, budget: int) -> Verdict:
+    spare, limit = budget - profile.memory.peak, format_bytes(budget)
+    if spare < 0:
+        return Verdict("red", f"The peak is {format_bytes(-spare)} over the budget of {limit}.")
+    return Verdict("green", f"The peak is within the budget of {limit}.")
+
+
+def on_device(profile: ProfileRecord) -> Verdict | None:
     capacity, spare = profile.capacity, spare_bytes(profile)
     if capacity is None or spare is None:
         return None
     device = profile.step.device
     beside_tensors = capacity.total - capacity.context - profile.memory.peak
+    room = f"Of its {format_bytes(capacity.total)}, CUDA itself takes about {format_bytes(capacity.context)}."
     if spare < 0:
-        headline, style = f"Does not fit on {device}: {format_bytes(-spare)} short.", "bold red"
         advice = (
             "Gaps between tensors make the difference: try PYTORCH_ALLOC_CONF=expandable_segments:True."
             if beside_tensors >= 0 and not capacity.is_expandable
             else "`torchtailor fit` may bring it within."
         )
-    elif capacity.releases_cache:
-        headline, style = f"Fits on {device}, but only just.", "bold yellow"
+        return Verdict("red", f"Does not fit on {device}: {format_bytes(-spare)} short.", (room, advice))
+    if capacity.releases_cache:
         advice = (
             f"The peak leaves {format_bytes(beside_tensors)}, and the allocator has to release its cache, "
             "which takes time."
         )
-    else:
-        headline, style, advice = f"Fits on {device}, with {format_bytes(spare)} to spare.", "bold green", ""
-    room = f"Of its {format_bytes(capacity.total)}, CUDA itself takes about {format_bytes(capacity.context)}."
-    return Text("\n").join([plain(headline, style), *map(plain, filter(None, (room, advice)))])
+        return Verdict("yellow", f"Fits on {device}, but only just.", (room, advice))
+    return Verdict("green", f"Fits on {device}, with {format_bytes(spare)} to spare.", (room,))

@@ -1,7 +1,6 @@
 """A profile or a plan as one page that works offline."""
 
 import html
-from typing import Any
 
 from rich.console import RenderableType
 
@@ -11,21 +10,20 @@ from torchtailor.records.profile import ProfileRecord
 from torchtailor.report.page.content import headline, icicle, memory_chart, module_rows, peak_rows
 from torchtailor.report.sections import describe_step
 from torchtailor.report.terminal import printable, to_text
-from torchtailor.report.verdict import verdict
+from torchtailor.report.verdict import against_budget, on_device
 
 _EXPLANATION_WIDTH = 110
 
 
 def profile_page(profile: ProfileRecord, budget: int | None = None) -> str:
-    judged = verdict(profile)
-    return _render({"": profile}, budget, explanation=to_text(judged, _EXPLANATION_WIDTH) if judged else "")
+    return _render({"": profile}, budget)
 
 
 def plan_page(plan: PlanRecord, view: RenderableType, figure: str = "") -> str:
     """`figure` is markup whose text is already escaped."""
     budget = next((field.budget for field in vars(plan).values() if isinstance(field, Terms)), None)
     profiles = {"Before": plan.before, "After": plan.after}
-    return _render(profiles, budget, explanation=to_text(view, _EXPLANATION_WIDTH), figure=figure)
+    return _render(profiles, budget, to_text(view, _EXPLANATION_WIDTH), figure)
 
 
 def notebook_cell(text: str) -> str:
@@ -33,7 +31,9 @@ def notebook_cell(text: str) -> str:
     return f'<pre style="line-height: 1.3">{html.escape(text)}</pre>'
 
 
-def _render(profiles: dict[str, ProfileRecord], budget: int | None, **extras: Any) -> str:
+def _render(
+    profiles: dict[str, ProfileRecord], budget: int | None, explanation: str = "", figure: str = ""
+) -> str:
     # Imported here, so that printing a profile and `--help` do not wait for them.
     from jinja2 import Environment, PackageLoader, StrictUndefined
     from plotly.offline import get_plotlyjs
@@ -42,16 +42,23 @@ def _render(profiles: dict[str, ProfileRecord], budget: int | None, **extras: An
         loader=PackageLoader(__name__, "."),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str and "\n" not in value else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    *_, last = profiles.values()
+    steps = list(profiles.values())
+    first, last = steps[0], steps[-1]
+    if budget is not None:
+        verdicts = [on_device(last), against_budget(last, budget)]
+    else:  # A plan without a budget is a split, which puts only its parts on the device.
+        verdicts = [on_device(last)] if len(steps) == 1 else []
     return environment.get_template("page.html").render(
-        {"figure": "", **extras},
-        step=last.step,
-        description=describe_step(last.step),
+        explanation=explanation.splitlines(),
+        figure=figure,
+        verdicts=list(filter(None, verdicts)),
+        step=first.step,
+        description=describe_step(first.step),
         profile=last,
         is_plan=len(profiles) > 1,
-        headline=headline(list(profiles.values())),
+        headline=headline(steps),
         peaks={label: peak_rows(profile) for label, profile in profiles.items()},
         modules=module_rows(last),
         charts={"memory": memory_chart(profiles, budget), "icicle": icicle(last)},

@@ -10,7 +10,8 @@ from torchtailor.report.terminal import printable
 from torchtailor.report.tree import MAX_DEPTH, fold
 from torchtailor.units import format_bytes, format_count, format_seconds, format_shape, format_share
 
-_UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "bytes": 0}
+_UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "bytes": 1}
+_MOST_HEADROOM = 1.5
 _COLUMNS = (PARAMS, MACS, FLOPS, TIME, SAVED)
 _HEADLINE: dict[str, tuple[Callable[[ProfileRecord], float | None], Callable[[float], str]]] = {
     "Peak memory": (lambda profile: profile.memory.peak, format_bytes),
@@ -27,6 +28,11 @@ class Cell(NamedTuple):
     text: str
     order: float | None = None
     """What a figure sorts by."""
+
+
+class _Limit(NamedTuple):
+    nbytes: int
+    label: str
 
 
 def _chart_text(text: str) -> str:
@@ -46,15 +52,28 @@ def headline(profiles: Sequence[ProfileRecord]) -> dict[str, list[str]]:
 
 def memory_chart(profiles: dict[str, ProfileRecord], budget: int | None) -> dict[str, Any]:
     highest = max(profile.memory.peak for profile in profiles.values())
-    unit = next(name for name, size in _UNITS.items() if highest >= size)
-    limit = None if budget is None else {"bytes": budget, "label": f"budget {format_bytes(budget)}"}
+    unit = next((name for name, size in _UNITS.items() if highest >= size), "bytes")
+    limit = _limit(list(profiles.values()), budget)
+    # A limit far above the peak would flatten the chart, so it is only named.
+    is_drawn = limit is not None and limit.nbytes <= _MOST_HEADROOM * highest
     return {
         "unit": unit,
-        "scale": _UNITS[unit] or 1,
-        "highest": max(highest, budget or 0),
-        "budget": limit,
+        "scale": _UNITS[unit],
+        "highest": max(highest, limit.nbytes) if limit and is_drawn else highest,
+        "limit": limit and {"bytes": limit.nbytes if is_drawn else None, "label": limit.label},
         "steps": [_memory_over_step(profile) for profile in profiles.values()],
     }
+
+
+def _limit(profiles: Sequence[ProfileRecord], budget: int | None) -> _Limit | None:
+    """The budget, or for a lone profile what its GPU holds."""
+    if budget is not None:
+        return _Limit(budget, f"budget {format_bytes(budget)}")
+    profile, *others = profiles
+    if others or profile.capacity is None:
+        return None
+    room = profile.capacity.total - profile.capacity.context
+    return _Limit(room, f"{_chart_text(profile.step.device)} holds {format_bytes(room)}")
 
 
 def _memory_over_step(profile: ProfileRecord) -> dict[str, Any]:
@@ -90,6 +109,7 @@ def icicle(profile: ProfileRecord) -> dict[str, Any]:
         "ids": list(rows.values()),
         "parents": [rows[id(path[-2])] if len(path) > 1 else "" for path in paths],
         "labels": [_chart_text(node.label or node.costs[0].kind) for node in nodes],
+        "levels": max(map(len, paths), default=0),
         "measures": [
             {
                 "title": title,
@@ -105,13 +125,13 @@ def icicle(profile: ProfileRecord) -> dict[str, Any]:
 def peak_rows(profile: ProfileRecord) -> list[list[Cell]]:
     return [
         [
+            Cell(format_bytes(held.nbytes), held.nbytes),
+            Cell(format_share(held.nbytes, profile.memory.peak), held.nbytes),
             Cell(held.kind),
             Cell(held.module or ("the model itself" if held.op else "")),
             Cell(held.op),
             Cell(format_shape(held.shape) if held.shape is not None else "scratch" if held.op else ""),
             Cell(f"{held.count:,}", held.count),
-            Cell(format_bytes(held.nbytes), held.nbytes),
-            Cell(format_share(held.nbytes, profile.memory.peak), held.nbytes),
         ]
         for held in profile.at_peak
     ]
@@ -122,7 +142,6 @@ def module_rows(profile: ProfileRecord) -> list[list[Cell]]:
     for name, cost in profile.modules.items():
         amounts = ((measure, measure.read(cost)) for measure in _COLUMNS)
         figures = (Cell(measure.write(amount) if amount else "-", amount) for measure, amount in amounts)
-        rows.append(
-            [Cell(name or "the model"), Cell(cost.kind), Cell(f"{cost.calls:,}", cost.calls), *figures]
-        )
+        calls = Cell(f"{cost.calls:,}", cost.calls)
+        rows.append([Cell(name or "the model"), *figures, calls, Cell(cost.kind)])
     return rows

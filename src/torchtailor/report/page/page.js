@@ -3,7 +3,7 @@
 const charts = JSON.parse(document.getElementById("charts").textContent);
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const options = { displayModeBar: false, responsive: true };
-const base = { paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", font: { color: theme("--ink") } };
+const base = { paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", font: { color: theme("--ink"), family: "system-ui, sans-serif" } };
 // Okabe and Ito's palette, which stays distinct under colour blindness.
 const colours = {
   parameters: "#0072b2", buffers: "#999999", inputs: "#f0e442", gradients: "#cc79a7",
@@ -11,7 +11,7 @@ const colours = {
 };
 
 function drawMemory(element, step) {
-  const { unit, scale, highest, budget } = charts.memory;
+  const { unit, scale, highest, limit } = charts.memory;
   const traces = step.kinds.map(([kind, levels]) => ({
     name: kind, x: step.ops, y: levels.map((bytes) => bytes / scale), stackgroup: "all", mode: "lines",
     line: { width: 0 }, fillcolor: colours[kind], hovertemplate: `%{y:.3~r} ${unit}`,
@@ -26,17 +26,20 @@ function drawMemory(element, step) {
     text: phase, x: op, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, font: { color: theme("--quiet") },
     xanchor: op > 0.9 * step.ops.at(-1) ? "right" : "left",
   }));
+  const isLate = step.peak.op > 0.5 * step.ops.at(-1);
   annotations.push({
     text: step.peak.label, x: step.peak.op, y: step.peak.bytes / scale, ay: -20, arrowcolor: theme("--ink"),
-    ax: step.peak.op > 0.5 * step.ops.at(-1) ? -50 : 50,
+    ax: isLate ? -50 : 50,
   });
-  if (budget) {
-    const y = budget.bytes / scale;
-    shapes.push(rule({ xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: "#d55e00", width: 2, dash: "dash" } }));
-    annotations.push({
-      text: budget.label, xref: "paper", x: 0, xanchor: "left", y, yanchor: "bottom", showarrow: false,
-      font: { color: "#d55e00" },
-    });
+  if (limit) {
+    const label = { xref: "paper", x: isLate ? 0 : 1, xanchor: isLate ? "left" : "right", showarrow: false };
+    if (limit.bytes === null) {
+      annotations.push({ ...label, text: `\u2191 ${limit.label}`, yref: "paper", y: 1, yanchor: "top" });
+    } else {
+      const y = limit.bytes / scale;
+      shapes.push(rule({ xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: theme("--ink"), width: 1.5, dash: "dash" } }));
+      annotations.push({ ...label, text: limit.label, y, yanchor: "bottom", bgcolor: theme("--paper"), yshift: 2 });
+    }
   }
   return Plotly.newPlot(element, traces, {
     ...base, shapes, annotations, hovermode: "x unified", hoverlabel: { bgcolor: theme("--paper") },
@@ -47,16 +50,18 @@ function drawMemory(element, step) {
 }
 
 function drawIcicle(measure, chosen) {
-  const { ids, parents, labels } = charts.icicle;
+  const { ids, parents, labels, levels } = charts.icicle;
+  const shown = Math.min(levels, 8);
+  document.getElementById("icicle").style.height = `${35 + 56 * shown}px`;
   for (const button of chosen.parentElement.children) button.setAttribute("aria-pressed", button === chosen);
   return Plotly.react("icicle", [{
     type: "icicle", ids, parents, labels, values: measure.own, text: measure.texts, branchvalues: "remainder",
-    tiling: { orientation: "v" }, sort: false, maxdepth: 7, root: { color: "#b8c0cc" }, textfont: { color: "#1c2330" },
+    tiling: { orientation: "v" }, sort: false, maxdepth: shown, leaf: { opacity: 1 }, root: { color: "#b8c0cc" }, textfont: { color: "#1c2330" },
     marker: { line: { color: theme("--paper"), width: 2 } },
     textinfo: "label+text", hovertemplate: "%{label}<br>%{text}, %{percentRoot:.1%}<extra></extra>",
   }], {
     ...base, margin: { l: 0, r: 0, t: 25, b: 10 }, uniformtext: { minsize: 11, mode: "hide" },
-    iciclecolorway: ["#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442"],
+    iciclecolorway: ["#8ecdf0", "#f3c566", "#73cdb3", "#e0aeca", "#f3eb8a"], extendiciclecolors: false,
   }, options);
 }
 
