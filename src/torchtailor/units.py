@@ -108,12 +108,15 @@ def parse_mesh(text: str) -> int | tuple[int, int]:
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
-def parse_dtype(dtype: object) -> str:
+def parse_dtype(dtype: object, among: Sequence[str] = tuple(_DTYPE_ALIASES)) -> str:
     """The name in `torch` of a dtype, or of any usual spelling of one: `BF16` gives `bfloat16`."""
     spelling = str(dtype).strip().lower().removeprefix("torch.")
-    if spelling not in _DTYPES:
-        choices = ", ".join(_DTYPE_ALIASES)
-        raise InputError(f"Unknown dtype {dtype!r}.{suggestion(spelling, _DTYPES)} Choose from {choices}.")
+    if _DTYPES.get(spelling) not in among:
+        close = suggestion(spelling, (alias for alias, name in _DTYPES.items() if name in among))
+        problem = (
+            f"{dtype!r} cannot be used here." if spelling in _DTYPES else f"Unknown dtype {dtype!r}.{close}"
+        )
+        raise InputError(f"{problem} Choose from {', '.join(among)}.")
     return _DTYPES[spelling]
 
 

@@ -140,7 +140,10 @@ def test_a_models_prints_stay_out_of_the_json():
         ("nets.py:sized --optimizer adam", "Add --train"),
         ("nets.py:sized --train --optimizer adamz", "adamz"),
         ("nets.py:sized --device h1000", "h1000"),
-        ("nets.py:sized --dtype int8", "cannot be built in int8"),
+        ("nets.py:sized --dtype int8", "'int8' cannot be used here"),
+        ("nets.py:sized --dtype int4", "'int4'. Choose from float32, bfloat16, float16, float64."),
+        ("nets.py:sized --train --autocast fp32", "Choose from bfloat16, float16."),
+        ("nets.py:sized --json out --csv ./out", "two outputs"),
         ("nets.py:sized --batch 0", "--batch"),
         ("nets.py:sized --json absent/out.json", "folder does not exist"),
         ("nets.py", "nets.py:build"),
@@ -157,3 +160,23 @@ def test_bad_input_exits_2_with_a_message(arguments, message):
     assert (code, out) == (2, "")
     assert message in err
     assert "Traceback" not in err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "estimate model --json model/config.json",
+        "fit model/config.json --json ./model/../model/config.json",
+        "estimate nets.py:sized --csv nets.py",
+        "estimate nets.py:sized --device gpu.json --json gpu.json",
+        "show gpu.json --html gpu.json",
+    ],
+)
+def test_no_output_replaces_an_input(command):
+    Path("model").mkdir()
+    Path("model/config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
+    Path("gpu.json").write_text('{"kind": "device", "version": 1, "name": "mine"}')
+    target = Path(command.split()[-1])
+    before, outcome = target.read_bytes(), run_cli(*command.split())
+    assert (outcome.code, target.read_bytes()) == (2, before)
+    assert "which this command reads" in outcome.err

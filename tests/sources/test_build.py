@@ -110,7 +110,15 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert type(build_step(Request(folder, trust_remote_code=True)).model).__name__ == "Own"
 
 
-def test_only_the_config_is_fetched_from_the_hub(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "some-lab/model-1.5",
+        "https://huggingface.co/some-lab/model-1.5/tree/main",
+        "hf.co/some-lab/model-1.5/blob/main/config.json?download=true",
+    ],
+)
+def test_only_the_config_is_fetched_from_the_hub(name, tmp_path, monkeypatch):
     hub, fetched = pytest.importorskip("huggingface_hub"), []
 
     def download(repo, name, subfolder):
@@ -118,8 +126,21 @@ def test_only_the_config_is_fetched_from_the_hub(tmp_path, monkeypatch):
         return f"{write_config(tmp_path)}/config.json"
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert type(build_step(Request("some-lab/model-1.5")).model).__name__ == "LlamaForCausalLM"
+    assert type(build_step(Request(name)).model).__name__ == "LlamaForCausalLM"
     assert fetched == [("some-lab/model-1.5", "config.json")]
+
+
+def test_an_adapter_points_to_its_base_model(tmp_path):
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": "some-lab/base"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    with pytest.raises(InputError, match="'some-lab/base', and add --lora"):
+        build_step(Request(str(tmp_path)))
+
+
+def test_an_absurd_depth_is_refused_before_any_layer_is_built(tmp_path):
+    folder = config_folder(tmp_path, "CLIPModel", {"text_config": {"num_hidden_layers": 10**9}})
+    with pytest.raises(InputError, match="the limit is 10,000 layers"):
+        build_step(Request(folder))
 
 
 def test_a_diffusers_pipeline_gives_its_denoiser(tmp_path):

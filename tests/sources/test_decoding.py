@@ -64,6 +64,13 @@ def test_a_cached_token_costs_two_products_a_layer(tmp_path):
     assert long.macs.total - short.macs.total == 100_000 * 3 * 2 * TEXT["hidden_size"] * 2
 
 
+def test_a_note_gives_the_size_of_the_cache(tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    step = build_step(Request(config_folder(tmp_path, "LlamaForCausalLM", TEXT | sizes), batch=8, cache=256))
+    # Keys and values, in 2 layers, of 8 x 256 tokens, 2 heads of 16 and 4 bytes.
+    assert "The cache holds 1.00 MiB." in step.notes
+
+
 @pytest.mark.parametrize(
     ("architecture", "changes", "message"),
     [

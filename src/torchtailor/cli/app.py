@@ -18,6 +18,8 @@ from torchtailor.errors import BudgetError, TailorError
 DOES_NOT_FIT = 1
 BAD_INPUT = 2
 INTERNAL_ERROR = 70
+# The parameters that may name a file to read.
+_SOURCES = ("model", "device", "file")
 
 
 def run(arguments: Sequence[str] | None) -> None:
@@ -80,10 +82,13 @@ def _expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat = [each for p in declared for each in (_parameters(p.annotation) if p.name in groups else [p])]
 
     def expanded(**values: Any) -> None:
+        sources = [values[name] for name in _SOURCES if values.get(name)]
         gathered = {
             name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
             for name, group in groups.items()
         }
+        if "output" in gathered:
+            gathered["output"].spare(sources)
         command(**gathered, **values)
 
     expanded.__dict__["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,11 +15,14 @@ from torchtailor.errors import InputError
 from torchtailor.records.files import write_text
 from torchtailor.report.exports import chrome_trace, modules_csv, ops_csv
 from torchtailor.report.page import profile_page
-from torchtailor.sources.request import Request, parse_input, parse_lora, parse_settings
+from torchtailor.sources.request import CONFIG_FILES, Request, parse_input, parse_lora, parse_settings
 from torchtailor.units import parse_dtype
 
 if TYPE_CHECKING:
     from torchtailor.sources.step import Step
+
+_WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_AUTOCAST_DTYPES = ("bfloat16", "float16")
 
 Model = Annotated[
     str,
@@ -115,7 +119,7 @@ class ModelOptions:
             batch=self.batch,
             seq=self.seq,
             inputs=tuple(map(parse_input, self.inputs or ())),
-            dtype=None if self.dtype is None else parse_dtype(self.dtype),
+            dtype=None if self.dtype is None else parse_dtype(self.dtype, among=_WEIGHT_DTYPES),
             trust_remote_code=self.trust_remote_code,
             settings=parse_settings(self.settings or ()),
             attention=None if self.attention is None else self.attention.strip().lower(),
@@ -153,8 +157,12 @@ class StepOptions(ModelOptions):
             "train": self.train,
             "optimizer": self.optimizer,
             "accumulate": self.accumulate,
-            "autocast": None if self.autocast is None else parse_dtype(self.autocast),
+            "autocast": None if self.autocast is None else parse_dtype(self.autocast, among=_AUTOCAST_DTYPES),
         }
+
+
+def _place(path: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path.expanduser raises on ~draft)
 
 
 @dataclasses.dataclass
@@ -169,17 +177,30 @@ class Output:
 
     def __post_init__(self) -> None:
         # Fail before the work, not after it.
-        for name, path in vars(self).items():
-            option = f"--{name.replace('_', '-')}"
-            if path is None or (name, path) == ("json", "-"):
-                continue
+        places = list(map(_place, self._paths().values()))
+        for option, path in self._paths().items():
             if path == "-" or Path(path).is_dir():
                 cause = "only --json prints" if path == "-" else "it is a folder"
                 raise InputError(f"Cannot write {path}: {cause}. Give {option} a file's name.")
-            if not path.startswith("~") and not Path(path).parent.is_dir():
+            if not _place(path).parent.is_dir():
                 raise InputError(f"Cannot write {path}: its folder does not exist.")
-            if list(vars(self).values()).count(path) > 1:
+            if places.count(_place(path)) > 1:
                 raise InputError(f"{path} is given for two outputs, and would hold only one.")
+
+    def _paths(self) -> dict[str, str]:
+        given = {f"--{name.replace('_', '-')}": path for name, path in vars(self).items() if path is not None}
+        return {option: path for option, path in given.items() if (option, path) != ("--json", "-")}
+
+    def spare(self, sources: Sequence[str]) -> None:
+        """Refuse to write over what the command reads: a file, `file.py:factory`, or a folder's config."""
+        files = (name for each in sources for name in (each, each.rpartition(":")[0]))
+        configs = (f"{each}/{name}" for each in sources for name in CONFIG_FILES)
+        read = {place for place in map(_place, (*files, *configs)) if os.path.isfile(place)}  # noqa: PTH113 (never raises)
+        for option, path in self._paths().items():
+            if _place(path) in read:
+                raise InputError(
+                    f"{option} would overwrite {path}, which this command reads. Name another file."
+                )
 
     def emit(self, result: Any, view: RenderableType | None = None, budget: int | None = None) -> None:
         """Save a profile or a plan, and show `view`: by default, its own. `budget` is drawn on a profile."""

@@ -33,13 +33,10 @@ _INFERENCE: dict[str, Callable[[Feed], None]] = {
     "timm": vision.infer_timm,
     "torchvision": vision.infer_torchvision,
 }
-_WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def build_step(request: Request) -> Step:
     """The model is on `meta` unless the request is for a real one. Its weights are never pretrained."""
-    if request.dtype not in (None, *_WEIGHT_DTYPES):
-        raise InputError(f"A model cannot be built in {request.dtype}. Use {', '.join(_WEIGHT_DTYPES)}.")
     source = next(source for pattern, source in _SOURCES.items() if re.fullmatch(pattern, request.model))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -8,6 +8,7 @@ from torchtailor.sources.inputs import Feed
 from torchtailor.sources.rehearsal import rehearse
 from torchtailor.sources.transformer_batch import Batch, Inputs
 from torchtailor.sources.transformer_inputs import main_inputs
+from torchtailor.units import format_bytes
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _SHORT_PREFILLS = (16, 24)
@@ -26,6 +27,9 @@ def infer(feed: Feed) -> None:
         feed.step.kwargs = inputs | {decoder.ids: decoder.tokens(decoder.size, count)}
     else:
         feed.step.kwargs = decoder.prefilled(cached) | decoder.after(cached, count)
+    # The report has no line for it: an input at first, it is replaced layer by layer as it grows.
+    held = flatten([feed.step.kwargs.get(name) for name in _CACHE_NAMES]).tensors
+    feed.step.notes.append(f"The cache holds {format_bytes(sum(tensor.nbytes for tensor in held))}.")
 
 
 class _Decoder(Batch):

@@ -7,7 +7,8 @@ from pathlib import Path
 from torchtailor.errors import InputError
 from torchtailor.records.files import Document, read_json
 from torchtailor.sources import diffusion, transformer, vision
-from torchtailor.sources.request import Request, require
+from torchtailor.sources.request import CONFIG_FILES, Request, require
+from torchtailor.sources.settings import check_depths
 from torchtailor.sources.step import Step
 from torchtailor.units import parse_dtype
 
@@ -17,8 +18,11 @@ _LIBRARIES: dict[str, Callable[[Document, Request], Step]] = {
     "_class_name": diffusion.from_config,
     "architecture": vision.from_timm_config,
 }
-# A diffusers pipeline has no config of its own. Its denoiser does most of the work.
-_CONFIG_FILES = ("config.json", "unet/config.json", "transformer/config.json")
+_FILES = (*CONFIG_FILES, "adapter_config.json")
+# What a browser's address bar adds to an id.
+_HUB_URL = re.compile(
+    r"^(https?://)?(huggingface|hf)\.co/|/(tree|blob|resolve)/main\b|/config\.json.*|[?#].*"
+)
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<folder>(?:/\w[\w.-]*)*)/?", re.ASCII)
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".onnx", ".gguf")
@@ -31,6 +35,12 @@ _KINDS = (
 def from_config(request: Request) -> Step:
     path = _find_config(request.model)
     config = read_json(path)
+    if "peft_type" in config:
+        raise InputError(
+            f"{request.model} is an adapter, not a model. Name its base model, "
+            f"{config.get('base_model_name_or_path')!r:.200}, and add --lora RANK[:TARGETS]."
+        )
+    check_depths(config)
     for key, build in _LIBRARIES.items():
         if isinstance(config.get(key), str):
             step = build(config, request)
@@ -55,15 +65,17 @@ def _quantisation(config: Document) -> str | None:
 def _find_config(model: str) -> Path:
     path = Path(model).expanduser()
     if model and path.is_dir():
-        if found := next((path / name for name in _CONFIG_FILES if (path / name).is_file()), None):
+        if found := next((path / name for name in _FILES if (path / name).is_file()), None):
             return found
         raise InputError(f"The folder {model} has no config.json. {_KINDS}")
     if path.suffix in _WEIGHT_SUFFIXES:
         raise InputError(f"{model} names weights, which do not describe a PyTorch model. {_KINDS}")
     if model and path.exists():
         return path
-    hub_id = _HUB_ID.fullmatch(model.strip().removeprefix("https://huggingface.co/"))
-    if not hub_id or path.suffix == ".json":
+    name = model.strip()
+    name = _HUB_URL.sub("", name) if _HUB_URL.match(name) else name
+    hub_id = _HUB_ID.fullmatch(name)
+    if not hub_id or name.endswith(".json"):
         raise InputError(f"There is no file or folder {model!r}. {_KINDS}")
     return _download_config(hub_id["repo"], hub_id["folder"].lstrip("/"))
 
@@ -72,7 +84,7 @@ def _download_config(repo: str, folder: str) -> Path:
     hub = require("huggingface_hub", f"{repo!r} is not a local path, and reading the Hugging Face hub")
     from huggingface_hub import errors
 
-    for name in _CONFIG_FILES:
+    for name in _FILES:
         try:
             return Path(hub.hf_hub_download(repo, name, subfolder=folder or None))
         except errors.GatedRepoError:

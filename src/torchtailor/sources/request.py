@@ -21,6 +21,9 @@ _LORA = re.compile(r"0*(?P<rank>[1-9][0-9]{0,5})\s*(?::(?P<targets>[\w.,\s-]*\w)
 _MAX_ELEMENTS = 2**50
 _ATTENTION = ("eager", "sdpa")
 
+# A diffusers pipeline has no config of its own. Its denoiser does most of the work.
+CONFIG_FILES = ("config.json", "unet/config.json", "transformer/config.json")
+
 _INSTALLS = {
     "transformers": "'torchtailor[hf]'",
     "huggingface_hub": "'torchtailor[hf]'",

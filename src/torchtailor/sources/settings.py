@@ -15,7 +15,7 @@ from torchtailor.units import suggestion
 _DEPTH = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth|num_blocks")
 _LAYER_NUMBERS = re.compile(r"layer|ind(ex|ices)|idx")
 _NEVER_PER_LAYER = re.compile(r"token|architectures|label|_(image|patch)_size|^(image|patch)_size")
-_MOST_LAYERS = 100_000
+_MOST_LAYERS = 10_000
 # The first that a value belongs to is its kind. A setting cannot change kind, except from or to null.
 _KINDS = {bool: "true or false", int | float: "a number", str: "a word", list | tuple: "a list"}
 
@@ -27,6 +27,17 @@ def with_settings(document: Document, config: Any, settings: Mapping[str, Any]) 
     for key in sorted(settings, key=lambda key: not _DEPTH.fullmatch(key.rpartition(".")[2])):
         _assign(document, config, key, settings[key])
     return document
+
+
+def check_depths(document: Document) -> None:
+    """A mistyped depth would keep the library building layers for hours."""
+    for key, value in document.items():
+        if isinstance(value, dict):
+            check_depths(value)
+        elif _DEPTH.fullmatch(key) and isinstance(value, int | float) and value > _MOST_LAYERS:
+            raise InputError(
+                f"The config's {key} is {value!r:.40}, and the limit is {_MOST_LAYERS:,} layers."
+            )
 
 
 def check_settings(config: Any, settings: Mapping[str, Any]) -> None:
