@@ -23,6 +23,12 @@ def test_totals_keep_macs_and_flops_apart():
     assert "backward, at aten.mm in head" in table
 
 
+def test_a_deep_name_keeps_its_line():
+    path = [*"abcdefghi", "post_attention_layernorm"]
+    modules = {".".join(path[:depth]): module("Block", 10**9, 10**9, 2**30) for depth in range(len(path) + 1)}
+    assert len(row(sample_profile(modules).table(depth=10), path[-1])) > 1
+
+
 def test_repeated_layers_fold_into_their_sum():
     table = str(sample_profile(stack_of([1] * 32)))
     assert row(table, "layers") == [

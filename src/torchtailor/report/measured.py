@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from torchtailor.records.profile import ModuleCost, ProfileRecord
-from torchtailor.report.modules import FLOPS, MACS, PARAMS, SAVED, TIME, Measure, _depth_that_fits, _label
+from torchtailor.report.modules import FLOPS, MACS, PARAMS, SAVED, TIME, Measure, _depth_that_fits, labels
 from torchtailor.report.terminal import WIDTH, columns, plain
 from torchtailor.report.tree import Node, fold
 from torchtailor.units import format_bytes, format_count, format_seconds, format_share
@@ -133,8 +133,8 @@ def _by_module(
     ]
     room = WIDTH - sum(2 + max(map(len, cells)) for cells in zip(headers, *rows, strict=True))
     table = columns("Module", *headers)
-    for path, cells in zip(paths, rows, strict=True):
-        table.add_row(_label(path, room), *cells)
+    for label, cells in zip(labels(paths, room), rows, strict=True):
+        table.add_row(label, *cells)
     return table
 
 

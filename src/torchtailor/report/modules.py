@@ -52,9 +52,9 @@ def module_tree(profile: ProfileRecord, depth: int | None = None) -> RenderableT
     room = (
         WIDTH - len("  share") - sum(2 + max(map(len, cells)) for cells in zip(headers, *rows, strict=True))
     )
-    for path, cells in zip(paths, rows, strict=True):
+    for path, label, cells in zip(paths, labels(paths, room), rows, strict=True):
         share = _share(FLOPS.of(path[-1]), FLOPS.of(root))
-        table.add_row(_label(path, room), *cells[:3], share, *cells[3:])
+        table.add_row(label, *cells[:3], share, *cells[3:])
     notes = []
     if any(path[-1].repeats > 1 for path in paths):
         notes.append("A range of layers, and each row under it, shows the sum over the range.")
@@ -98,13 +98,19 @@ def _share(part: float, whole: float) -> str:
     return format_share(part, whole) if part else "-"
 
 
-def _label(path: Sequence[Node], room: int) -> Text:
+def labels(paths: Sequence[Sequence[Node]], room: int) -> list[Text]:
+    """Levels are two columns apart, or one where that keeps a name from breaking."""
+    is_roomy = all(2 * len(path) - 2 + len(path[-1].label) <= room for path in paths)
+    return [_label(path, room, 2 if is_roomy else 1) for path in paths]
+
+
+def _label(path: Sequence[Node], room: int, indent: int) -> Text:
     """The node's name, and its class where there is room."""
     node = path[-1]
     kind = node.costs[0].kind
     if len(path) == 1:
         return plain(kind)
-    label = plain(" " * min(2 * len(path) - 2, room // 2) + node.label)
+    label = plain(" " * min(indent * (len(path) - 1), room // 2) + node.label)
     count = f"{node.repeats} x " if node.repeats > 1 else ""
     for note in (plain(f" ({count}{kind})", "dim"), plain(count and f" (x{node.repeats})", "dim")):
         if label.cell_len + note.cell_len <= room:
