@@ -14,10 +14,22 @@ class Intercept(TorchDispatchMode):
         super().__init__()
         self._run = run
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would wrap each call, which costs as much as the rest. A mark on the code does the same."""
+        return False
+
     def __torch_dispatch__(
         self, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self._run(func, args, kwargs or {})
+
+
+_frames = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    Intercept.__torch_dispatch__.__code__,
+    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+)
 
 
 def keep_gpu_busy() -> None:

@@ -49,13 +49,12 @@ def conditions_view(plan: PlanRecord, terms: Terms) -> RenderableType | None:
 
 def recomputation_view(recomputation: Recomputation) -> RenderableType | None:
     table = columns("Recomputed in backward", "keeps, besides its inputs", "bytes", left=2)
-    alike: dict[tuple[Kept, ...], list[str]] = defaultdict(list)
+    alike: dict[tuple[str, int], list[str]] = defaultdict(list)
     for block in recomputation.blocks:
-        alike[block.keep].append(block.module)
-    for keep, modules in alike.items():
-        size = format_bytes(sum(kept.nbytes for kept in keep)) if any(kept.nbytes for kept in keep) else ""
+        alike[_describe(block.keep), sum(kept.nbytes for kept in block.keep)].append(block.module)
+    for (kept, size), modules in alike.items():
         for names in fold_names(modules):
-            table.add_row(plain(names or "the whole model"), plain(_describe(keep)), size)
+            table.add_row(plain(names or "the whole model"), plain(kept), format_bytes(size) if size else "")
     runs = (", ".join(fold_names(segment)) for segment in recomputation.segments)
     segments = bullets("Recomputed as one segment, which keeps only its first input", runs)
     return stack([table if table.row_count else None, segments]) if alike or segments else None

@@ -10,8 +10,14 @@ from torch import nn
 
 import torchtailor as tt
 from support.allocator import real_peak
-from support.fitting import Residual, assert_keeps_its_promise, residual_stack, slow, sweep
+from support.fitting import Residual, assert_keeps_its_promise, residual_stack, slow, sweep, trained_once
 from support.zoo import SMALL, TOKENS, ZOO, hf_model, text_batch
+from torchtailor.passes.checkpoint.search import Checkpointer
+from torchtailor.passes.checkpoint.solver import peak_of
+from torchtailor.passes.checkpoint.wrappers import wrappers_of
+from torchtailor.passes.progress import Progress
+from torchtailor.passes.switchboard import wrapped
+from torchtailor.profiling.step import make_step
 from torchtailor.records.checkpoint import Recomputation
 
 
@@ -100,6 +106,40 @@ def test_tighter_budgets_cost_more_and_the_tightest_nests_segments():
     assert (
         plans[-1].recomputation.segments and plans[-1].after.memory.peak < 0.25 * plans[-1].before.memory.peak
     )
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x * x.square().mean(-1, keepdim=True).rsqrt(), 0.1)
+
+
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList([Scaled(), Scaled()])
+        self.parts = nn.ModuleList([Residual(), Residual()])
+
+    def forward(self, x):
+        for norm, part in zip(self.norms, self.parts, strict=True):
+            x = x + part(norm(x))
+        return x
+
+
+def test_each_option_is_exact_and_takes_the_memory_that_the_solver_expects():
+    model, x = nn.Sequential(*(PreNorm() for _ in range(3))), torch.randn(512, 16)
+    planner = Checkpointer(make_step(model, x, train=True), Progress())
+    planner.search(None)
+    expected, tried = trained_once(copy.deepcopy(model), (x,), {}), []
+    for stages in planner._variants.values():
+        for rank in range(0, max(map(len, stages)), 3):
+            path = [options[min(rank, len(options) - 1)] for options in stages]
+            tried.append(planner._try(path).recomputation)
+            fitted = wrapped(copy.deepcopy(model), wrappers_of(tried[-1]))
+            torch.testing.assert_close(trained_once(fitted, (x,), {}), expected, rtol=0, atol=0)
+            assert real_peak(fitted, x, train=True) == pytest.approx(peak_of(path), rel=0.1)
+    assert any(("1.norms.0", "1.parts.0") in each.segments for each in tried)
+    keeps = [{block.module: block.keep for block in each.blocks} for each in tried]
+    assert any(keep.get("1") and "1.norms.0" in keep for keep in keeps)
 
 
 def test_a_loose_budget_recomputes_nothing():

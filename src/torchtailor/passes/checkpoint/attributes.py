@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import types
 from collections import OrderedDict, UserDict, UserList, deque
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torchtailor._torch.recompute import PARAMETER_TABLE, gathers_its_weights
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
+_TABLES = {dict, OrderedDict, set, list}
 _HOLDERS = (nn.Module, types.SimpleNamespace, UserDict, UserList)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "torchtailor"}
 _Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
@@ -41,6 +43,8 @@ class Attributes:
         """Whether FSDP gathers and frees weights in the course of the module's `forward`."""
         self._root = module
         self._contents: list[tuple[_Container, Any]] = []
+        # Most are empty: a module has a dozen tables of hooks.
+        self._empty: list[_Container] = []
         self._with_tensors: set[int] = set()
         self._seen: dict[int, Any] = {}
         self._pending: list[Any] = [module]
@@ -50,15 +54,22 @@ class Attributes:
 
     @contextlib.contextmanager
     def rewound(self, tensors: list[Tensor]) -> Iterator[None]:
-        present = [(container, _copy(container)) for container, _ in self._contents]
+        filled = [*filter(None, self._empty), *(container for container, _ in self._contents)]
+        present = [(container, _copy(container)) for container in filled]
         try:
+            self._clear_empty()
             for container, past in self._contents:
                 has_tensors = id(container) in self._with_tensors
                 _fill(container, _mapped(past, functools.partial(_resolve, tensors)) if has_tensors else past)
             yield
         finally:
+            self._clear_empty()
             for container, contents in present:
                 _fill(container, contents)
+
+    def _clear_empty(self) -> None:
+        for container in filter(None, self._empty):
+            _fill(container, {} if isinstance(container, dict) else [])
 
     def _open(self, holder: Any) -> None:
         if isinstance(holder, (dict, list, set, deque)):
@@ -78,16 +89,17 @@ class Attributes:
             self._seen[id(table)] = table
 
     def _note(self, container: _Container) -> None:
-        contents = _copy(container)
-        if contents:
-            self._met_tensor = False
-            contents = _mapped(contents, self._refer)
-            if self._met_tensor:
-                self._with_tensors.add(id(container))
+        self._met_tensor = False
+        contents = _mapped(container, self._refer)
+        if self._met_tensor:
+            self._with_tensors.add(id(container))
         self._contents.append((container, contents))
 
     def _refer(self, value: Any) -> Any:
         if type(value) in _ATOMS:
+            return value
+        if type(value) in _TABLES and not value:
+            self._empty.append(value)
             return value
         if type(value) is tuple:
             items = tuple(map(self._refer, value))
@@ -121,7 +133,7 @@ def _mapped(contents: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _same(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and list(map(id, first)) == list(map(id, second))
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _fill(container: _Container, contents: Any) -> None:

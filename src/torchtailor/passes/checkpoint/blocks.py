@@ -29,6 +29,7 @@ class Outline:
         work = (op.scope for op in trace.ops if op.phase == "forward" and op.facts.counts.family != "view")
         for scope, count in Counter(work).items():
             self._ops.update(dict.fromkeys(scope.owners, count))
+        self._heavy = {name for op in trace.ops if op.facts.counts.macs for name in op.scope.owners}
 
     def blocks(self) -> list[str]:
         """None contains another: the layers of the model's stacks, and what lies between those."""
@@ -42,6 +43,10 @@ class Outline:
         return [
             child for child in self._children(name) if self._saved[child] > least and self._ops[child] > 1
         ]
+
+    def is_light(self, name: str) -> bool:
+        """Whether it has no products, as a norm or an activation."""
+        return name not in self._heavy
 
     def _divide(self, name: str) -> Iterator[str]:
         children = list(self._children(name))

@@ -2,21 +2,25 @@
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from torchtailor.hardware.devices import Device
 from torchtailor.passes.checkpoint.keeping import Keeper, Keeping
 from torchtailor.passes.checkpoint.solver import Option
-from torchtailor.passes.checkpoint.survey import SeenCall
+from torchtailor.passes.checkpoint.survey import SeenCall, handed_bytes
 from torchtailor.passes.checkpoint.tape import Tape
 from torchtailor.records.checkpoint import Kept, Recomputation, Recomputed
 
 _MOST_OPTIONS = 14
 _LONGEST_SEGMENT = 16
+_CHEAP = 0.5  # of the next module's time
 # The Python that checkpointing adds, over both runs. A GPU's queue hides most of it.
 _SECONDS_PER_CALL, _SECONDS_PER_STEP, _SECONDS_PER_VIEW = 1e-3, 90e-6, 30e-6
 _SEEN_BY_A_GPU = 0.25
+
+Calls = dict[str, list[SeenCall]]
+Pairs = tuple[tuple[str, str], ...]
 
 
 class _Point(NamedTuple):
@@ -35,10 +39,13 @@ class Pricer:
         self._share = _SEEN_BY_A_GPU if device.backend == "cuda" else 1.0
         self._frontiers: dict[Hashable, list[Keeping]] = {}
 
-    def options(self, measured: Option, calls: dict[str, list[SeenCall]], *, may_keep: bool) -> list[Option]:
-        """For a stage that was measured with these modules keeping nothing. That is the first option."""
-        in_order = sorted(calls, key=lambda name: _started(calls[name][0].tape))
-        ladders = [self._ladder(name, calls[name], may_keep) for name in in_order]
+    def options(self, measured: Option, calls: Calls, keepers: Collection[str]) -> list[Option]:
+        """For a stage that was measured with these modules keeping nothing. That is the first option.
+
+        In the others, the modules among `keepers` keep ever more. None of those may contain another.
+        """
+        in_order = sorted(_in_order(calls), key=lambda name: name in keepers)
+        ladders = [self._ladder(name, calls[name], name in keepers) for name in in_order]
         overhead = sum(self.overhead(call.tape) for seen in calls.values() for call in seen)
         return [
             dataclasses.replace(
@@ -54,6 +61,18 @@ class Pricer:
             for points in _thinned(list(_climb(ladders)))
         ]
 
+    def paired(self, measured: Option, calls: Calls, pairs: Pairs) -> list[Option]:
+        """As `options`, for a stage that was measured with these pairs as segments."""
+        givers = [calls[giver][0].tape for giver, _ in pairs]
+        seconds = sum(sum(step_seconds(tape)) + self.overhead(tape) for tape in givers)
+        others = {name: seen for name, seen in calls.items() if name not in dict(pairs)}
+        return [
+            dataclasses.replace(
+                option, seconds=option.seconds + seconds, action=Recomputation(option.action.blocks, pairs)
+            )
+            for option in self.options(measured, others, others)
+        ]
+
     def overhead(self, tape: Tape) -> float:
         return self._share * (
             _SECONDS_PER_CALL + _SECONDS_PER_STEP * len(tape.steps) + _SECONDS_PER_VIEW * tape.views
@@ -67,8 +86,19 @@ class Pricer:
         return [_point(name, calls, keepers, keeping) for keeping in frontier]
 
 
-def _started(tape: Tape) -> int:
-    return min((step.note.events for step in tape.steps), default=0)
+def _in_order(calls: Calls) -> list[str]:
+    return sorted(calls, key=lambda name: min((s.note.events for s in calls[name][0].tape.steps), default=0))
+
+
+def pairs_among(calls: Calls) -> Pairs:
+    """A cheap module, such as a norm, can recompute the next one's input for next to nothing."""
+    pairs: list[tuple[str, str]] = []
+    for giver, taker in itertools.pairwise(_in_order(calls)):
+        seconds = [sum(step_seconds(calls[name][0].tape)) for name in (giver, taker)]
+        is_free = not pairs or pairs[-1][1] != giver
+        if is_free and seconds[0] <= _CHEAP * seconds[1] and handed_bytes(calls, giver, taker):
+            pairs.append((giver, taker))
+    return tuple(pairs)
 
 
 def step_seconds(tape: Tape) -> list[float]:

@@ -60,8 +60,13 @@ def habits_of(op: Op) -> Habits:
 
 
 def operands(args: Arguments, kwargs: Keywords) -> list[Tensor]:
-    found = [value for value in args if isinstance(value, Tensor)]
-    return found + tensors_in([*(v for v in args if isinstance(v, (list, tuple))), *kwargs.values()])
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple) and value and type(value[0]) is not int:
+            found += tensors_in(value)
+    return found
 
 
 def written_parts(op: Op, args: Arguments, kwargs: Keywords) -> list[Tensor]:
@@ -80,8 +85,11 @@ class Dataflow:
 
     def signature(self, op: Op, tensors: list[Tensor]) -> tuple[Hashable, list[Value | None]]:
         """And the value of each tensor, or `None` for one from outside the block."""
-        found = [self.values.get(t.untyped_storage()) if is_plain(t) else None for t in tensors]
-        return (op, *found, *(tensor.shape for tensor in tensors)), found
+        found = self.values_of(tensors)
+        return (op, *found, *[tensor.shape for tensor in tensors]), found
+
+    def values_of(self, tensors: list[Tensor]) -> list[Value | None]:
+        return [self.values.get(t.untyped_storage()) if is_plain(t) else None for t in tensors]
 
 
 class Recording(Dataflow):
@@ -107,7 +115,7 @@ class Recording(Dataflow):
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         habits, tensors = habits_of(op), operands(args, kwargs)
-        signature, values = self.signature(op, tensors)
+        signature, values = (None, self.values_of(tensors)) if habits.is_view else self.signature(op, tensors)
         self.tape.is_opaque |= habits.hides_dataflow
         is_hidden = not torch.is_grad_enabled() and op is not aten.detach.default
         if is_hidden:
@@ -215,7 +223,7 @@ class Recording(Dataflow):
 
     def _allocated(self, output: Any, label: str, step: Step, is_data: bool) -> Returned:
         tape = self.tape
-        if not tensors_in(output):
+        if not isinstance(output, Tensor) and not tensors_in(output):
             return Plain(output)
         storage = output.untyped_storage() if isinstance(output, Tensor) and is_plain(output) else None
         if storage is None or storage in self.values or output.storage_offset():

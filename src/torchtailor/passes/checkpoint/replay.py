@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchtailor._torch.schema import Op
-from torchtailor.ops.call import tensors_in
 from torchtailor.passes.checkpoint.outsiders import Overwritten
 from torchtailor.passes.checkpoint.recording import (
     Arguments,
@@ -79,7 +78,7 @@ class Replay(Rerun):
 
     def check_save(self, tensor: Tensor) -> None:
         """A tensor that was not saved the first time may not have been computed."""
-        for value in self._flow.signature(torch.ops.aten.alias.default, tensors_in(tensor))[1]:
+        for value in self._flow.values_of([tensor]):
             if value and value not in self._tape.wanted:
                 raise Diverged
 

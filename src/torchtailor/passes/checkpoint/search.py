@@ -10,10 +10,10 @@ from torchtailor.errors import TraceError
 from torchtailor.passes.budget import needed
 from torchtailor.passes.checkpoint.block import Spoiled
 from torchtailor.passes.checkpoint.blocks import Outline
-from torchtailor.passes.checkpoint.options import Link, Pricer, segments, step_seconds
+from torchtailor.passes.checkpoint.options import Calls, Link, Pricer, pairs_among, segments, step_seconds
 from torchtailor.passes.checkpoint.solver import Chain, Option, peak_of, seconds_of
 from torchtailor.passes.checkpoint.stages import floor_of, measure, stages_of
-from torchtailor.passes.checkpoint.survey import SeenCall, Survey, handed_bytes
+from torchtailor.passes.checkpoint.survey import Survey, handed_bytes
 from torchtailor.passes.checkpoint.wrappers import stacked, wrappers_of
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.switchboard import Wrappers, wrapped
@@ -22,9 +22,16 @@ from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, summarise
 from torchtailor.records.checkpoint import Recomputation, Recomputed, TradeOff
 
-# Which levels of modules are checkpointed: 0 is the blocks, 1 their parts, 2 the parts of those.
-_BLOCKS = (0,)
-_DEEPER = ((1,), (0, 1), (0, 1, 2))
+
+class _Depth(NamedTuple):
+    levels: tuple[int, ...]
+    """Which levels of modules are checkpointed: 0 is the blocks, 1 their parts, 2 the parts of those."""
+    only_light: bool = False
+    """Below the first level. That lowers the peak of a block's second run a little, for almost no time."""
+
+
+_BLOCKS, _PARTS = _Depth((0,)), _Depth((1,))
+_DEEPER = (_PARTS, _Depth((0, 1), only_light=True), _Depth((0, 1)), _Depth((0, 1, 2)))
 # They each cost a trace, and pay only in this lowest share of what the blocks alone can span.
 _TIGHT = 0.15
 _MOST_PROPOSALS = 6
@@ -56,7 +63,7 @@ class Checkpointer:
         self._traces[Recomputation()] = self.before
         self._unchanged = Solution(Recomputation(), self.before, needed(self.before), 0.0)
         self._pricer = Pricer(step.device)
-        self._variants: dict[tuple[int, ...], list[list[Option]]] = {}
+        self._variants: dict[_Depth, list[list[Option]]] = {}
         self._links: list[Link | None] = []
         self._chains: dict[bool, tuple[Chain, int]] = {}
 
@@ -194,7 +201,7 @@ class Checkpointer:
         """And its lowest bound."""
         if deep not in self._chains:
             plain = self._plain
-            variants = [self._variant(levels, plain) for levels in (_BLOCKS, *(_DEEPER if deep else ()))]
+            variants = [self._variant(depth, plain) for depth in (_BLOCKS, *(_DEEPER if deep else ()))]
             inner = [plain, *([options[0] for options in variant] for variant in variants)]
             stages = [
                 [
@@ -208,31 +215,53 @@ class Checkpointer:
             self._chains[deep] = chain, chain.lowest_bound()
         return self._chains[deep]
 
-    def _variant(self, levels: tuple[int, ...], plain: list[Option]) -> list[list[Option]]:
-        """Each stage's options when these levels are checkpointed. The first keeps least."""
-        if levels in self._variants:
-            return self._variants[levels]
+    def _variant(self, depth: _Depth, plain: list[Option]) -> list[list[Option]]:
+        """Each stage's options at this depth. The first keeps nothing."""
+        if depth in self._variants:
+            return self._variants[depth]
         found = [[option] for option in plain]
-        calls: dict[str, list[SeenCall]] = {}
-        if any(self._level(blocks, levels[-1]) for blocks in self._stages):
-            names = [
-                [name for level in levels for name in self._level(blocks, level)] for blocks in self._stages
+        calls: Calls = {}
+        tiers = [self._tiers(blocks, depth) for blocks in self._stages]
+        if any(own[-1] for own in tiers):
+            trace, calls = self._survey(name for own in tiers for tier in own for name in tier)
+            staged = [
+                {name: calls[name] for tier in own for name in tier if calls.get(name)} for own in tiers
             ]
-            trace, calls = self._survey(name for own in names for name in own)
-            for index, measured in enumerate(measure(trace, self._stages)):
-                own = {name: calls[name] for name in names[index] if calls.get(name)}
-                found[index] = self._pricer.options(measured, own, may_keep=len(levels) == 1) or found[index]
-        if levels == _BLOCKS:
+            for index, (measured, own) in enumerate(zip(measure(trace, self._stages), staged, strict=True)):
+                keepers = tiers[index][0] if len(depth.levels) == 1 or depth.only_light else ()
+                found[index] = self._pricer.options(measured, own, keepers) or found[index]
+            if depth == _PARTS:
+                found = [own + paired for own, paired in zip(found, self._paired(staged), strict=True)]
+        if depth == _BLOCKS:
             self._links = [self._link(index, options[0], calls) for index, options in enumerate(found)]
-        self._variants[levels] = found
+        self._variants[depth] = found
         return found
+
+    def _tiers(self, blocks: Sequence[str], depth: _Depth) -> list[Sequence[str]]:
+        first, *lower = (self._level(blocks, level) for level in depth.levels)
+        return [
+            first,
+            *(list(filter(self._outline.is_light, tier)) if depth.only_light else tier for tier in lower),
+        ]
+
+    def _paired(self, staged: list[Calls]) -> list[list[Option]]:
+        """For each stage, the options in which some parts need not keep their inputs."""
+        pairs = list(map(pairs_among, staged))
+        runs = tuple(pair for own in pairs for pair in own)
+        givers = {giver for giver, _ in runs}
+        blocks = tuple(Recomputed(name) for own in staged for name in own if name not in givers)
+        tried = self.evaluate(Recomputation(blocks, runs)) if runs else self._unchanged
+        if tried.recomputation.segments != runs or not runs:
+            return [[] for _ in staged]
+        stages = zip(measure(tried.trace, self._stages), staged, pairs, strict=True)
+        return [self._pricer.paired(measured, calls, own) if own else [] for measured, calls, own in stages]
 
     def _level(self, blocks: Sequence[str], level: int) -> Sequence[str]:
         for _ in range(level):
             blocks = [part for block in blocks for part in self._outline.parts(block)]
         return blocks
 
-    def _link(self, index: int, recomputed: Option, calls: dict[str, list[SeenCall]]) -> Link | None:
+    def _link(self, index: int, recomputed: Option, calls: Calls) -> Link | None:
         names, previous = self._stages[index], self._stages[index - 1]
         if len(names) != 1 or not recomputed.action:
             return None
@@ -240,7 +269,7 @@ class Checkpointer:
         handed = handed_bytes(calls, previous[0], names[0]) if len(previous) == 1 else 0
         return Link(names[0], handed, sum(step_seconds(tape)) + self._pricer.overhead(tape), recomputed)
 
-    def _survey(self, names: Iterable[str]) -> tuple[Trace, dict[str, list[SeenCall]]]:
+    def _survey(self, names: Iterable[str]) -> tuple[Trace, Calls]:
         survey = Survey()
         try:
             _, trace = self._attempt(Recomputation(tuple(map(Recomputed, names))), survey)

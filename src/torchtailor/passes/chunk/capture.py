@@ -139,8 +139,8 @@ def _export(copy: nn.Module, request: Request, seen: Seen | None) -> Captured:
 def _require_one_way(module: nn.Module, opaque: Sequence[str]) -> None:
     """One graph serves `no_grad` and inference mode, so its code must not tell them apart."""
     for path, each in module.named_modules():
-        functions = [value for value in vars(each).values() if isinstance(value, FunctionType)]
-        names = {name for owner in (type(each), *functions) for name in surroundings(owner).names}
+        owners: list[Any] = [type(each), *(v for v in vars(each).values() if isinstance(v, FunctionType))]
+        names = {name for owner in owners for name in surroundings(owner).names}
         if not names.isdisjoint(_ASKS_FOR_INFERENCE_MODE) and not is_inside(path, opaque):
             raise ExportError("it asks whether inference mode is on, and a graph would keep one answer", path)
 
