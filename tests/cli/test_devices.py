@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from support.cli import run_cli
 from torchtailor.hardware.catalogue import CATALOGUE
 
@@ -21,3 +23,12 @@ def test_one_device_in_full():
 def test_a_near_miss():
     outcome = run_cli("devices", "h10")
     assert outcome.code == 2 and "Did you mean 'h100'" in outcome.err and not outcome.out
+
+
+@pytest.mark.parametrize("text", ['{"kind": "calibration",}', "// mine\n{}", "{'kind': 1}"])
+def test_loose_json_gets_one_line_that_names_the_cause(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHTAILOR_CONFIG_DIR", str(tmp_path))
+    (tmp_path / "calibration.json").write_text(text)
+    [warning] = run_cli("devices", "cpu").err.splitlines()
+    assert warning.startswith("Warning: Cannot read")
+    assert "no comments, trailing commas or single quotes" in warning

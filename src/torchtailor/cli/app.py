@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from torchtailor.cli import commands
-from torchtailor.cli.streams import tell
+from torchtailor.cli.streams import brief_warnings, tell
 from torchtailor.errors import BudgetError, TailorError
 
 DOES_NOT_FIT = 1
@@ -25,7 +25,8 @@ _SOURCES = ("model", "device", "file")
 def run(arguments: Sequence[str] | None) -> None:
     """Run one command, and exit."""
     try:
-        _build_app()(arguments, prog_name="torchtailor")
+        with brief_warnings():
+            _build_app()(arguments, prog_name="torchtailor")
     except TailorError as error:
         tell(f"Error: {error}")
         sys.exit(DOES_NOT_FIT if isinstance(error, BudgetError) else BAD_INPUT)

@@ -29,6 +29,14 @@ def display(view: RenderableType) -> None:
 
 
 @contextlib.contextmanager
+def brief_warnings() -> Iterator[None]:
+    """Without the line of source that Python would add."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+        yield
+
+
+@contextlib.contextmanager
 def foreign_output_to_stderr() -> Iterator[None]:
     """Keep stdout clean while a model runs, whether it prints from Python, C or a child process."""
     stdout = sys.stdout
@@ -36,8 +44,7 @@ def foreign_output_to_stderr() -> Iterator[None]:
     original = os.dup(_STDOUT)
     try:
         os.dup2(_STDERR, _STDOUT)
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+        with contextlib.redirect_stdout(sys.stderr), brief_warnings():
             yield
     finally:
         stdout.flush()

@@ -78,7 +78,9 @@ def read_json(path: StrPath) -> Document:
         document = json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         place = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-        problem = place if error.doc.strip() else "it is empty"
+        is_loose = error.doc[error.pos : error.pos + 1] in ("/", "#", "}", "]", "'")
+        hint = ". JSON has no comments, trailing commas or single quotes" if is_loose else ""
+        problem = place + hint if error.doc.strip() else "it is empty"
     except UnicodeDecodeError:
         problem = "it is not text in UTF-8 or UTF-16"
     except RecursionError:
