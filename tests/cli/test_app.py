@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 from support.cli import run_cli
 from torchtailor.cli.commands import show
 from torchtailor.errors import BudgetError
+
+PROFILE = Path(__file__).parents[1] / "fixtures/profile-v1.json"
 
 
 def test_help_does_not_import_torch():
@@ -41,6 +44,20 @@ def test_the_list_of_commands_cuts_no_summary_short():
     assert "...\n" not in run_cli("--help").out.partition("Commands:")[2]
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_closed_pipe_is_no_error_and_a_full_disk_is_named():
+    def show(stdout):
+        command = [sys.executable, "-m", "torchtailor", "show", PROFILE]
+        done = subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True)
+        return done.returncode, done.stderr
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed, Path("/dev/full").open("w") as full:
+        assert show(closed) == (0, "")
+        assert show(full) == (2, "Error: Cannot write the result: No space left on device.\n")
+
+
 INTERRUPTED = """
 import os, signal, sys
 from torchtailor.cli import main
@@ -67,7 +84,7 @@ sys.meta_path.insert(0, Finder())
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_ctrl_c_ends_the_program_quietly_and_leaves_a_whole_file(moment, tmp_path):
-    source, target = Path(__file__).parents[1] / "fixtures/profile-v1.json", tmp_path / "out.json"
+    source, target = PROFILE, tmp_path / "out.json"
     target.write_text("old")
     program = INTERRUPTED.format(when=MOMENTS[moment])
     done = subprocess.run(

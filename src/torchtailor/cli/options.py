@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from rich.console import RenderableType
 from typer import Argument, Option
 
-from torchtailor.cli.streams import display, foreign_output_to_stderr, tell
+from torchtailor.cli.streams import display, foreign_output_to_stderr, tell, write_out
 from torchtailor.errors import InputError
 from torchtailor.records.files import write_text
 from torchtailor.report.exports import chrome_trace, modules_csv, ops_csv
@@ -206,7 +206,7 @@ class Output:
         """Save a profile or a plan, and show `view`: by default, its own. `budget` is drawn on a profile."""
         self._export(result, budget)
         if self.json == "-":
-            print(result.FORMAT.dumps(result), end="", flush=True)
+            write_out(result.FORMAT.dumps(result))
             return
         if self.json is not None:
             result.save(self.json)

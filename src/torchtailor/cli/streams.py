@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from torchtailor.errors import InputError
 from torchtailor.report.terminal import WIDTH, console, printable, to_text
 
 _STDOUT, _STDERR = 1, 2
@@ -25,7 +26,17 @@ def display(view: RenderableType) -> None:
         terminal.print(view, width=min(terminal.width, WIDTH))
     else:
         encoding = sys.stdout.encoding or "utf-8"
-        print(to_text(view).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        write_out(to_text(view).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def write_out(text: str) -> None:
+    """A reader that leaves early, like `head`, must not change the exit code."""
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)  # else Python's last flush fails again
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"Cannot write the result: {error.strerror}.") from None
 
 
 @contextlib.contextmanager
