@@ -45,7 +45,7 @@ CPU = torch.device("cpu")
 case(
     """alias detach contiguous lift_fresh_copy _to_copy zero_ negative hardswish hardswish_ log_sigmoid gelu_
     relu6_ hardtanh_ leaky_relu_ elu_ hardsigmoid_ mish_ zeros_like ones_like empty_like rand_like randn_like
-    uniform_ normal_ real""",
+    uniform_ normal_ real data""",
     lambda a, b, c, d: (3, r(a, b, c)),
 )
 case("imag view_as_real", lambda a, b, c, d: (2, torch.complex(r(a, b), r(a, b))))

@@ -1,5 +1,7 @@
 """What running on several ranks needs of torch's internals."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +34,13 @@ def own_tables(module: nn.Module) -> None:
     vars(module).update({name: vars(module)[name].copy() for name in TENSOR_TABLES})
 
 
+def hollowed(module: nn.Module) -> Callable[[Callable[[], Any]], Any]:
+    """Turn a twin into a function that does the work it is given, which global hooks see as its call."""
+    hooks: dict[str, Any] = {"_forward_pre_hooks": {}, "_forward_hooks": {}}
+    vars(module).update(hooks, forward=operator.call, _compiled_call_impl=None)
+    return functools.partial(nn.Module.__call__, module)
+
+
 def hook_numbers(module: nn.Module) -> tuple[int, ...]:
     return (*module._forward_pre_hooks, *module._forward_hooks)
 
@@ -40,6 +49,8 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def buffer_initialiser(model: nn.Module) -> Callable[[nn.Module], object] | None:
-    """How a transformers model fills a module's tensors."""
-    return getattr(model, "_init_weights", None)
+def buffer_initialiser(model: nn.Module, path: str) -> Callable[[nn.Module], object] | None:
+    """How the nearest transformers model around a module fills that module's tensors."""
+    names = path.split(".")
+    around = (model.get_submodule(".".join(names[:depth])) for depth in range(len(names), -1, -1))
+    return next((found for module in around if (found := getattr(module, "_init_weights", None))), None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from support import random_sharding as drawn
 from support import shard_cases as cases
+from support import shard_habits as habits
 from support.ranks import run_on_ranks, torchrun
 from support.sharding import MODELS
 
@@ -36,6 +37,10 @@ def test_two_ranks():
         (cases.checkpoints, LINE),
         (cases.disagreements,),
         (cases.false_plans,),
+        (habits.writes_to_its_own_tensors, LINE),
+        (habits.tensors_that_no_checkpoint_holds, LINE),
+        (habits.shared_outputs_of_own_batches, LINE),
+        (habits.vocabulary_parallel, LINE),
     )
 
 
@@ -77,6 +82,28 @@ def test_any_cuts_give_the_same_results(mesh):
         *((drawn.random_cuts_of_a_model, name, mesh, 4) for name in MODELS),
         seconds=3600,
     )
+
+
+@slow
+@pytest.mark.parametrize("mesh", [(3,), GRID], ids=str)
+def test_habits_of_models_and_training_loops(mesh):
+    pytest.importorskip("transformers")
+    run(
+        mesh,
+        (habits.writes_to_its_own_tensors, mesh),
+        (habits.tensors_that_no_checkpoint_holds, mesh),
+        (habits.shared_outputs_of_own_batches, mesh),
+        (habits.vocabulary_parallel, mesh),
+        (habits.optimizers_and_clipping, mesh),
+        (habits.resumes_under_another_plan, mesh),
+        (habits.transformer_inside_another_model, mesh),
+    )
+
+
+@slow
+def test_other_models():
+    pytest.importorskip("peft")
+    run((3,), *((habits.other_model, name, (3,)) for name in habits.OTHER_MODELS))
 
 
 @slow

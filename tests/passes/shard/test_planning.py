@@ -16,6 +16,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import torchtailor as tt
 from support.cli import run_cli
 from support.shard_cases import COLUMN_THEN_ROW, Between, without_a_rule
+from support.shard_habits import Around
 from support.sharding import hand_written, mlp
 from torchtailor.passes.shard.programme import Amount, Programme
 
@@ -167,6 +168,82 @@ def test_what_a_rank_would_get_wrong_is_refused():
         tt.shard(nn.Embedding(4, 4, sparse=True), ids, mesh=2)
     with pytest.raises(tt.TailorError, match="changes it in place"):
         tt.shard(nn.Embedding(4, 4, max_norm=1), ids, mesh=2, pin={"*": Shard(0)})
+
+
+def _reversing(model, x):
+    hidden = model.up(x)
+    hidden.register_hook(torch.neg)
+    return hidden
+
+
+def _assigning(model, x):
+    model.average.data = model.average + 1
+    return model.up(x)
+
+
+def _forces(model, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(model.up(x).square().sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (_reversing, "gradient hook"),
+        (_assigning, "assign to `.data`"),
+        (_forces, "gradients inside its forward"),
+        (lambda model, x: model.up(x) * random.random(), "Python's or NumPy's generator"),
+        (lambda model, x: model.up(x if torch.rand([]) < 0.1 else -x), "depends on a tensor's values"),
+    ],
+)
+def test_what_a_graph_would_lose_is_refused(body, message):
+    with pytest.raises(tt.TailorError, match=message):
+        tt.shard(Around(body), torch.ones(4, 8), mesh=2, train=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_a_copy_of_the_model_would_lose_is_refused():
+    hooked = Between(nn.GELU())
+    hooked.up.weight.register_hook(torch.neg)
+    for model, message in ((hooked, "gradient hook"), (Between(torch.jit.script(nn.GELU())), "TorchScript")):
+        with pytest.raises(tt.TailorError, match=message):
+            tt.shard(model, torch.ones(4, 8), mesh=2)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.GRU(8, 8), "takes for a sequence"),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 8), "takes for a sequence"),
+        (lambda: Around(lambda model, x: model.up(torch.cat([x, -x]))), "not ordered by batch"),
+        (lambda: Around(lambda model, x: model.up(x.transpose(0, 1).flatten(0, 1))), "not ordered by batch"),
+    ],
+)
+def test_own_batches_that_would_be_mixed_up_are_refused(build, message):
+    with pytest.raises(tt.TailorError, match=message):
+        tt.shard(build(), torch.ones(3, 5, 8), mesh=2, per_rank_batch=True)
+
+
+def test_costs_by_module_are_those_of_a_ranks_pieces():
+    plan = tt.shard(Between(nn.GELU()), torch.ones(4, 8), mesh=2, pin=COLUMN_THEN_ROW, train=True)
+    up, middle, down = (plan.after.modules[name] for name in ("up", "middle", "down"))
+    assert (up.params, up.calls, up.output_shapes) == (128, 1, ((4, 16),))
+    assert [(each.macs.forward, each.macs.backward) for each in (up, down)] == [(512, 512), (512, 1024)]
+    assert middle.saved == 4 * 16 * 4
+    assert [op.module for op in plan.after.ops if op.macs] == ["up", "down", "down", "down", "up"]
+    waited = sum(collective.seconds for collective in plan.collectives)
+    assert plan.after.modules[""].seconds == plan.after.seconds
+    assert plan.after.seconds.total == pytest.approx(sum(op.seconds for op in plan.after.ops) + waited)
+
+
+def test_recomputed_blocks_are_counted_in_their_modules():
+    model = nn.Sequential(nn.Sequential(*(Between(nn.GELU()) for _ in range(4))), Total())
+    plan = tt.fit(model, torch.ones(4096, 8), mesh=(2,), budget="min", train=True)
+    blocks = [plan.after.modules[f"0.{index}"] for index in range(4)]
+    assert "0.1" in plan.schedule.recomputed
+    assert [cost.calls for cost in (plan.after.modules["0"], *blocks)] == [1] * 5
+    assert blocks[1].macs.backward > 2 * blocks[1].macs.forward
+    assert sum(block.macs.total for block in blocks) == plan.after.macs.total
 
 
 def test_a_plan_is_data_and_leaves_the_model_alone(tmp_path):

@@ -16,7 +16,7 @@ _UNTAGGED = """
     __and__ __or__ __xor__ __iand__ __ior__ multiply divide subtract rsub negative isclose max.other min.other
     hardswish hardswish_ log_sigmoid gelu_ relu6_ hardtanh_ leaky_relu_ elu_ hardsigmoid_ mish_ complex polar
     real imag zeros_like ones_like full_like empty_like rand_like randn_like dropout dropout_ native_dropout
-    alpha_dropout bernoulli bernoulli_ uniform_ normal_
+    alpha_dropout bernoulli bernoulli_ uniform_ normal_ data
 """
 
 

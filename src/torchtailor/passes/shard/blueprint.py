@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from torchtailor._torch.autograd import has_gradient_hooks
 from torchtailor._torch.sharding import has_backward_hooks, own_tables
 from torchtailor._torch.storage import is_wrapper
 from torchtailor.errors import InputError
@@ -94,7 +95,16 @@ def require_plain(model: nn.Module) -> None:
                 f"Parameter {name!r} is sharded, sparse or quantised "
                 "already. Shard the model with plain weights."
             )
+        if has_gradient_hooks(parameter):
+            raise InputError(
+                f"Parameter {name!r} has a gradient hook, which its sharded copy would lack. "
+                "Register it on the sharded model instead."
+            )
     for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(
+                f"Module {name!r} is TorchScript, whose weights cannot be replaced. Shard the Python module."
+            )
         if (
             isinstance(module, (nn.Embedding, nn.EmbeddingBag))
             and module.sparse

@@ -133,7 +133,7 @@ def _materialise_buffers(model: nn.Module, device: torch.device) -> None:
         slot.table(model)[slot.attribute] = made[id(old)]
     unsaved = [slot for slot, old in slots.items() if id(old) not in saved]
     for path in dict.fromkeys(slot.module for slot in unsaved):
-        if initialise := buffer_initialiser(model):
+        if initialise := buffer_initialiser(model, path):
             with torch.random.fork_rng(devices=[]):
                 initialise(model.get_submodule(path))
     for slot in unsaved:

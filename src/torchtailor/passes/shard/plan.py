@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 from rich.console import RenderableType
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtailor.errors import InputError, PlanError
+from torchtailor.graph.state import model_tensors
 from torchtailor.hardware.devices import Device, resolve_device
 from torchtailor.passes.fingerprint import require_match
 from torchtailor.passes.plan import Plan
@@ -20,7 +22,7 @@ from torchtailor.passes.shard.blueprint import require_plain
 from torchtailor.passes.shard.loading import load_checkpoint
 from torchtailor.passes.shard.runtime import Runtime
 from torchtailor.passes.shard.verification import verify_on_ranks
-from torchtailor.passes.shard.weights import distributed, stored_names
+from torchtailor.passes.shard.weights import Offer, distributed, stored_names
 from torchtailor.passes.shard.wires import GroupWire
 from torchtailor.passes.twin import Model, wrap_forward
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step, default_loss
@@ -60,6 +62,7 @@ class ShardPlan(Plan, ShardRecord):
             lambda: self._offer(model, wire.device_mesh, checkpoint), wire.groups, share=True
         )
         _require_same([digest for digest, _ in offers])
+        together(lambda: _require_tensors(model, offers[0][1]), wire.groups)
         dims = {name: weight.dims for name, weight in self.weights.items()}
         sharded = distributed(model, dims, wire, offers[0][1], allocate=checkpoint is not None)
         if checkpoint is not None:
@@ -139,14 +142,19 @@ class ShardPlan(Plan, ShardRecord):
 
     def _offer(
         self, model: nn.Module, device_mesh: DeviceMesh, checkpoint: StrPath | None
-    ) -> tuple[str, set[str]]:
+    ) -> tuple[str, Offer]:
         """A digest of all that ranks must agree on, and the tensors whose values this one could send."""
         self._suiting(tuple(device_mesh.shape), exactly=True)
         require_plain(model)
         require_match(self.model, model)
         text = repr((self.model, self.setting, self.weights, self.schedule, checkpoint is None))
-        real = {name for name, tensor in stored_names(model).items() if not tensor.is_meta}
-        return hashlib.sha256(text.encode()).hexdigest(), real if checkpoint is None else set()
+        from_file = () if checkpoint is None else set(map(id, stored_names(model).values()))
+        real = {
+            slot.name: (tuple(tensor.shape), tensor.dtype)
+            for slot, tensor in model_tensors(model).items()
+            if not tensor.is_meta and tensor.layout is torch.strided and id(tensor) not in from_file
+        }
+        return hashlib.sha256(text.encode()).hexdigest(), real
 
 
 def _require_same(values: list[Any]) -> None:
@@ -154,4 +162,14 @@ def _require_same(values: list[Any]) -> None:
         raise PlanError(
             f"Ranks 0 and {rank} hold different plans. Plan once, and give all ranks that plan: save and "
             "load it, or send it with torch.distributed.broadcast_object_list."
+        )
+
+
+def _require_tensors(model: nn.Module, offer: Offer) -> None:
+    """A fingerprint leaves out the tensors that no checkpoint holds, but the first rank sends those too."""
+    own = {slot.name: (tuple(tensor.shape), tensor.dtype) for slot, tensor in model_tensors(model).items()}
+    if name := next((name for name in offer if own.get(name) != offer[name]), None):
+        raise PlanError(
+            f"The tensor {name!r} of the first rank's model is absent here, or has another shape or dtype. "
+            "Build the same model on all ranks."
         )

@@ -11,16 +11,18 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from torchtailor.errors import InputError, PlanError
+from torchtailor.errors import PlanError
 from torchtailor.graph.export import Exported, export
 from torchtailor.graph.structure import flatten
 from torchtailor.passes.call_key import Modes, call_key, named_call
 from torchtailor.passes.calls import Call
 from torchtailor.passes.shard.blueprint import batch_of, only_the_loss, weightless, whole_batch
-from torchtailor.passes.shard.layout import Layout, Shape, from_dims, replicated
+from torchtailor.passes.shard.layout import Layout, from_dims, replicated
+from torchtailor.passes.shard.own_batches import output_batch_dims
 from torchtailor.passes.shard.routes import Route, Router
-from torchtailor.passes.shard.source import Source, static_shape
+from torchtailor.passes.shard.source import Source
 from torchtailor.passes.shard.strategies import Strategy, kinds_of
+from torchtailor.passes.shard.watch import watched
 from torchtailor.passes.twin import wrap_forward
 from torchtailor.profiling.step import Step
 from torchtailor.records.shard import Schedule, Setting
@@ -44,6 +46,7 @@ class Capture:
         step.set_mode()
         if setting.loss_only and step.train and model.training:
             wrap_forward(model, only_the_loss)
+        wrap_forward(model, watched)
         call: Call = step.args, step.kwargs
         world = math.prod(setting.mesh)
         whole = whole_batch(call, world) if setting.per_rank_batch else call
@@ -58,38 +61,13 @@ class Capture:
             self.batch_dims = {
                 node: 0 for node, own in zip(exported.inputs, batch_of(call), strict=True) if own
             }
-            self.output_dims = _batch_dims(self.source, _export(step, call, place), world)
+            rows = self.source.shapes[next(iter(self.batch_dims))][0] // world
+            self.output_dims = output_batch_dims(self.source, _export(step, call, place), rows, world)
 
 
 def _export(step: Step, call: Call, place: torch.device) -> Exported:
     with torch.inference_mode(False), torch.set_grad_enabled(step.train):
         return export(step.model, *call, autocast=step.autocast, device=place, root_hooks=False)
-
-
-def _batch_dims(source: Source, local: Exported, world: int) -> list[int | None]:
-    """For each output, the dimension that grows with the batch."""
-    own = [static_shape(node) for node in local.graph_module.graph.output_node().args[0]]  # type: ignore[union-attr, arg-type]
-    whole = [source.shapes.get(node) for node in source.outputs]
-    writes_an_input = not source.rigid.isdisjoint(source.exported.inputs)
-    if writes_an_input or source.exported.assigned or len(own) != len(whole):
-        raise InputError(
-            "per_rank_batch cannot be used with a model that changes its inputs or assigns its attributes. "
-            "Pass every rank the whole batch."
-        )
-    return [_batch_dim(mine, theirs, world) for mine, theirs in zip(own, whole, strict=True)]
-
-
-def _batch_dim(own: Shape | None, whole: Shape | None, world: int) -> int | None:
-    if own is not None and whole is not None:
-        for dim in range(len(own)):
-            if own != whole and (*own[:dim], own[dim] * world, *own[dim + 1 :]) == whole:
-                return dim
-        if own == whole:
-            return None
-    raise InputError(
-        f"per_rank_batch cannot tell a rank's share of an output of shape {whole}, which for one rank's "
-        f"batch is {own}. Pass every rank the whole batch."
-    )
 
 
 class Problem:
@@ -103,7 +81,12 @@ class Problem:
         self.output_layouts = list(map(self._rows, self.source.outputs, capture.output_dims))
 
     def _rows(self, node: Node, dim: int | None) -> Layout:
-        return self.whole if dim is None else self.stored(node, (dim,) * len(self.mesh))
+        if dim is not None:
+            return self.stored(node, (dim,) * len(self.mesh))
+        if self.setting.per_rank_batch and node in self.source.needs_grad:
+            # Each rank takes its own loss, so it has its own gradient even for an output that all share.
+            return tuple("shared" if ranks > 1 else "whole" for ranks in self.mesh)
+        return self.whole
 
     def stored(self, node: Node, dims: Dims) -> Layout:
         return from_dims(dims, self.source.shapes[node], self.mesh)

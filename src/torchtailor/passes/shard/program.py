@@ -2,115 +2,49 @@
 
 import contextlib
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils.checkpoint import checkpoint
 
-from torchtailor.graph.origin import origin
+from torchtailor.graph.origin import ModuleCall, origin
 from torchtailor.passes.shard.conversion import Conversion, gathered_again
 from torchtailor.passes.shard.layout import Layout
 from torchtailor.passes.shard.problem import Assignment, Problem
+from torchtailor.passes.shard.sequence import InModule, Instruction, sequence_of
 from torchtailor.passes.shard.source import PRODUCTS, is_item, is_lender, name_of
 from torchtailor.passes.shard.wires import Wire
 
 _SEED = "seed"
 
 
-class _Instruction(NamedTuple):
-    result: Hashable
-    function: Callable[..., Any]
-    arguments: tuple[Hashable, ...]
-    block: Hashable = None
-    """The module call that is recomputed along with it, if any."""
-    once: bool = False
-    """It updates a buffer, which recomputation must not do again."""
-
-
-class _Sequence:
-    """Runs instructions, and drops each value after its last use."""
-
-    def __init__(
-        self, instructions: Sequence[_Instruction], inputs: Sequence[Hashable], outputs: Sequence[Hashable]
-    ) -> None:
-        self._inputs, self._outputs = inputs, outputs
-        needed, steps = set(outputs), []
-        for instruction in reversed(instructions):
-            done = {instruction.result, *instruction.arguments} - needed
-            needed.update(instruction.arguments)
-            steps.append((instruction, done))
-        self._steps = steps[::-1]
-
-    def __call__(self, *inputs: Any, again: bool = False) -> tuple[Any, ...]:
-        values = dict(zip(self._inputs, inputs, strict=True))
-        for (result, function, arguments, _, once), done in self._steps:
-            values[result] = (
-                values[arguments[0]] if once and again else function(*[values[key] for key in arguments])
-            )
-            for key in done:
-                del values[key]
-        return tuple(values[key] for key in self._outputs)
-
-    def recomputed(self, *inputs: Any) -> Any:
-        # A checkpoint refuses inputs that change, so the buffers that advance go around it.
-        advanced = {instruction.arguments[0] for instruction, _ in self._steps if instruction.once}
-        buffers = {at: inputs[at] for at, key in enumerate(self._inputs) if key in advanced}
-        runs = itertools.count()
-
-        def run(*others: Any) -> Any:
-            return self(*(buffers.get(at, other) for at, other in enumerate(others)), again=next(runs) > 0)
-
-        others = (None if at in buffers else value for at, value in enumerate(inputs))
-        return checkpoint(
-            run, *others, use_reentrant=False, preserve_rng_state=False
-        )  # Ops bring their seeds.
-
-
-def build_program(problem: Problem, assignment: Assignment, wire: Wire) -> Callable[..., tuple[Any, ...]]:
+def build_program(
+    problem: Problem, assignment: Assignment, wire: Wire, in_module: InModule | None = None
+) -> Callable[..., tuple[Any, ...]]:
     """A function of a seed that all ranks share, and then of the exported graph's arguments."""
     builder = _Builder(problem, assignment, wire)
     for node in problem.source.ops:
         builder.add(node)
     outputs = [builder.output(index, node) for index, node in enumerate(problem.source.outputs)]
-    instructions = list(_with_checkpoints(builder.instructions, outputs))
-    return _Sequence(instructions, [_SEED, *problem.source.placeholders], outputs)
-
-
-def _with_checkpoints(instructions: list[_Instruction], outputs: list[Hashable]) -> Iterator[_Instruction]:
-    last_use = {key: index for index, instruction in enumerate(instructions) for key in instruction.arguments}
-    last_use |= dict.fromkeys(outputs, len(instructions))
-    end = 0
-    for block, group in itertools.groupby(instructions, key=lambda instruction: instruction.block):
-        members = list(group)
-        end += len(members)
-        if block is None:
-            yield from members
-            continue
-        made = dict.fromkeys(member.result for member in members)
-        taken = tuple(dict.fromkeys(key for member in members for key in member.arguments if key not in made))
-        given = [key for key in made if last_use.get(key, 0) >= end]
-        yield _Instruction((block, end), _Sequence(members, taken, given).recomputed, taken)
-        yield from (_Instruction(key, operator.itemgetter(i), ((block, end),)) for i, key in enumerate(given))
+    return sequence_of(builder.instructions, [_SEED, *problem.source.placeholders], outputs, in_module)
 
 
 class _Builder:
     def __init__(self, problem: Problem, assignment: Assignment, wire: Wire) -> None:
-        self.instructions: list[_Instruction] = []
+        self.instructions: list[Instruction] = []
         self._problem, self._source, self._assignment, self._wire = problem, problem.source, assignment, wire
         self._made: set[Hashable] = set()
-        self._block: Hashable = None
+        self._calls: tuple[ModuleCall, ...] = ()
+        self._block: ModuleCall | None = None
 
     def add(self, node: Node) -> None:
         source = self._source
-        self._block = next(
-            (call for call in origin(node).calls if call.path in self._assignment.recomputed), None
-        )
+        self._calls = origin(node).calls
+        self._block = next((call for call in self._calls if call.path in self._assignment.recomputed), None)
         if is_item(node):
             self._emit(node, operator.itemgetter(node.args[1]), node.all_input_nodes[0])
             return
@@ -139,7 +73,7 @@ class _Builder:
         self._emit(node, function, *arguments, once=self._problem.updates_buffer(node))
 
     def output(self, index: int, node: Node) -> Hashable:
-        self._block = None
+        self._calls, self._block = (), None
         layout = self._problem.output_layouts[index]
         key = self._converted(node, layout, ("output", index))
         if layout == self._problem.whole or node not in self._source.needs_grad:
@@ -153,17 +87,21 @@ class _Builder:
     ) -> Hashable:
         if result not in self._made:
             self._made.add(result)
-            self.instructions.append(_Instruction(result, function, arguments, self._block, once))
+            self.instructions.append(Instruction(result, function, arguments, self._calls, self._block, once))
         return result
 
     def _local(self, value: Node) -> Hashable:
         if value.op == "get_attr":
             body = operator.attrgetter(str(value.target))(self._source.exported.graph_module)
             return self._emit(value, lambda: body)
+        if value not in self._source.weights:
+            return value
         # At its first use, so that backward hands its gradient over as soon as there is one.
-        return (
-            self._emit(("local", value), self._wire.local, value) if value in self._source.weights else value
-        )
+        piece = self._emit(("local", value), self._wire.local, value)
+        if value not in self._source.rigid:
+            return piece
+        # Autograd forbids writes to a DTensor's piece, but not to what a conversion returns.
+        return self._emit(("writable", value), Conversion((), ()), piece)
 
     def _operand(self, user: Node, position: int, layout: Layout | None) -> Hashable:
         value = self._source.operands[user][position]

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from torchtailor._torch.sharding import hollowed
 from torchtailor.passes.budget import needed
 from torchtailor.passes.shard.agreement import rehearse_agreement
 from torchtailor.passes.shard.blueprint import weightless
@@ -15,7 +17,7 @@ from torchtailor.passes.shard.layout import Layout, Rank, Shape, Split, all_rank
 from torchtailor.passes.shard.problem import Assignment, Problem
 from torchtailor.passes.shard.program import build_program
 from torchtailor.passes.shard.source import PRODUCTS, name_of
-from torchtailor.passes.shard.wires import GhostWire
+from torchtailor.passes.shard.wires import GhostWire, Sent
 from torchtailor.passes.twin import wrap_forward
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.summary import Trace, summarise
@@ -45,28 +47,22 @@ class Rehearsal:
 def rehearse(problem: Problem, assignment: Assignment) -> Rehearsal:
     samples = [_coordinates_to_trace(problem, assignment, mesh_dim) for mesh_dim in range(len(problem.mesh))]
     runs = {at: _trace(problem, assignment, Rank(problem.mesh, at)) for at in itertools.product(*samples)}
-    profiles = {
-        at: _with_collectives(summarise(trace), collectives) for at, (trace, collectives) in runs.items()
-    }
+    profiles = {at: _with_collectives(summarise(trace), sent) for at, (trace, sent) in runs.items()}
     needs = {at: needed(trace) for at, (trace, _) in runs.items()}
     fullest = max(runs, key=lambda at: profiles[at].memory.peak)
-    slowest = max(
-        (profile.seconds for profile in profiles.values() if profile.seconds),
-        key=lambda s: s.total,
-        default=None,
-    )
+    slowest = max(profiles.values(), key=lambda profile: profile.seconds.total if profile.seconds else 0.0)
     peaks = []
     for rank in all_ranks(problem.mesh):
         alike = (
             [at] if at in traced else traced for at, traced in zip(rank.coordinates, samples, strict=True)
         )
         peaks.append(max(profiles[at].memory.peak for at in itertools.product(*alike)))
-    profile = dataclasses.replace(profiles[fullest], seconds=slowest)
+    profile = _with_seconds(profiles[fullest], {name: cost.seconds for name, cost in slowest.modules.items()})
     return Rehearsal(
         runs[max(needs, key=needs.__getitem__)][0],
         max(needs.values()),
         profile,
-        next(iter(runs.values()))[1],
+        tuple(sent.collective for sent in next(iter(runs.values()))[1]),
         tuple(peaks),
     )
 
@@ -94,33 +90,46 @@ def _layouts(problem: Problem, assignment: Assignment) -> Iterator[tuple[Layout,
         yield from ((layout, shapes[value]) for value, layout in used if layout and value in shapes)
 
 
-def _trace(problem: Problem, assignment: Assignment, rank: Rank) -> tuple[Trace, tuple[Collective, ...]]:
+def _trace(problem: Problem, assignment: Assignment, rank: Rank) -> tuple[Trace, tuple[Sent, ...]]:
     source, step = problem.source, problem.step
     wire = GhostWire(rank, step.device.backend == "cpu", problem.setting.links)
-    program = build_program(problem, assignment, wire)
-    starts = []
-
-    def forward(module: nn.Module, _: Any, args: Any, kwargs: Any) -> Any:
-        starts.append(len(wire.collectives))
-        rehearse_agreement(wire)
-        return source.exported.run(module, args, kwargs, graph=lambda *tensors: program(0, *tensors))
-
     shapes = {
         source.weights[node]: local_shape(layout, source.shapes[node], rank)
         for node, layout in assignment.weights.items()
     }
     model = weightless(step.model, shapes)
+    stand_ins = {name: hollowed(module) for name, module in model.named_modules() if name}
+    program = build_program(problem, assignment, wire, lambda name, work: stand_ins[name](work))
+    starts = []
+
+    def forward(module: nn.Module, _: Any, args: Any, kwargs: Any) -> Any:
+        starts.append(len(wire.sent))
+        rehearse_agreement(wire)
+        return source.exported.run(module, args, kwargs, graph=lambda *tensors: program(0, *tensors))
+
     wrap_forward(model, forward)
     trace = trace_step(dataclasses.replace(step, model=model))
-    return trace, tuple(wire.collectives[starts[-1] :]) * step.accumulate
+    return trace, tuple(wire.sent[starts[-1] :]) * step.accumulate
 
 
-def _with_collectives(profile: Profile, collectives: tuple[Collective, ...]) -> Profile:
-    if (own := profile.seconds) is None:
-        return profile
-    forward, backward = (
-        sum(c.seconds for c in collectives if c.phase == phase) for phase in ("forward", "backward")
-    )
-    return dataclasses.replace(
-        profile, seconds=Phases(own.forward + forward, own.backward + backward, own.optimizer)
-    )
+def _with_collectives(profile: Profile, sent: tuple[Sent, ...]) -> Profile:
+    waits: dict[tuple[str, str], float] = defaultdict(float)
+    for collective, modules in sent:
+        for name in modules:
+            waits[name, collective.phase] += collective.seconds
+    seconds = {
+        name: Phases(
+            own.forward + waits[name, "forward"], own.backward + waits[name, "backward"], own.optimizer
+        )
+        for name, cost in profile.modules.items()
+        if (own := cost.seconds)
+    }
+    return _with_seconds(profile, seconds)
+
+
+def _with_seconds(profile: Profile, seconds: Mapping[str, Phases[float] | None]) -> Profile:
+    """`seconds` are by module."""
+    modules = {
+        name: dataclasses.replace(cost, seconds=seconds.get(name)) for name, cost in profile.modules.items()
+    }
+    return dataclasses.replace(profile, seconds=modules[""].seconds, modules=modules)

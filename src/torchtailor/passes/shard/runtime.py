@@ -60,6 +60,7 @@ class Runtime:
             "A sharded model cannot be pickled. Save its state_dict with torch.distributed.checkpoint."
         )
 
+    @torch.compiler.disable
     def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call: Call = args, kwargs
         tensors = flatten(call).tensors

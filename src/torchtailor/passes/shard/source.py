@@ -24,6 +24,7 @@ PRODUCTS = frozenset(
     aten("""linear matmul mm bmm mv addmm baddbmm addmv einsum convolution conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d""")
 )
+_DETACHING = frozenset(aten("detach data"))
 _READ_STORAGE = frozenset(aten("as_strided as_strided_ as_strided_scatter as_strided_copy"))
 # Operands that lend only their shape, dtype and device, by position.
 _LENDERS = {
@@ -127,7 +128,7 @@ class Source:
         for node in self.ops:
             is_reached = any(operand in found for operand in self.operands[node])
             # Without gradients an op may still hand back its very input.
-            stops = name_of(node) == "aten.detach" or (is_without_grad(node) and not self.effects.bases(node))
+            stops = name_of(node) in _DETACHING or (is_without_grad(node) and not self.effects.bases(node))
             if is_reached and not stops:
                 found.update(filter(is_differentiable, (node, *self._changed_by(node))))
         return found

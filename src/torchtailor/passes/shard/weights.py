@@ -13,6 +13,9 @@ from torchtailor.passes.shard.problem import Dims
 from torchtailor.passes.shard.wires import GroupWire
 from torchtailor.passes.twin import Model
 
+Offer = dict[str, tuple[Shape, torch.dtype]]
+"""The tensors whose values a rank could send."""
+
 
 def placements_of(dims: Dims) -> tuple[Placement, ...]:
     return tuple(Replicate() if dim is None else Shard(dim) for dim in dims)
@@ -48,7 +51,10 @@ def distributed(
         spread = DTensor.from_local(
             piece, wire.device_mesh, placements_of(dims[name]), shape=tensor.shape, stride=strides
         )
-        return nn.Parameter(spread, tensor.requires_grad)
+        parameter = nn.Parameter(spread, tensor.requires_grad)
+        for attribute, value in vars(tensor).items():  # marks such as "no weight decay"
+            vars(parameter).setdefault(attribute, value)
+        return parameter
 
     with torch.inference_mode(False), torch.no_grad():
         return with_tensors(model, replace)

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtailor._torch.autograd import running_node
 from torchtailor._torch.sharding import collective, without_ownership
+from torchtailor.graph.costs.program import recorder
 from torchtailor.hardware.links import collective_seconds
 from torchtailor.passes.shard.layout import Rank
 from torchtailor.records.shard import Collective, CollectiveKind, Link
@@ -113,20 +114,27 @@ def device_of(device_mesh: DeviceMesh) -> torch.device:
     return torch.device(kind if kind == "cpu" else f"{kind}:{torch.get_device_module(kind).current_device()}")
 
 
+class Sent(NamedTuple):
+    collective: Collective
+    modules: tuple[str, ...]
+    """Those whose time includes it."""
+
+
 class GhostWire(Wire):
     """Allocates what a real one would, and keeps a list of the collectives."""
 
     def __init__(self, rank: Rank, on_cpu: bool, links: tuple[Link, ...]) -> None:
         super().__init__(rank, on_cpu)
         self.links = links
-        self.collectives: list[Collective] = []
+        self.sent: list[Sent] = []
 
     def note(self, kind: CollectiveKind, mesh_dim: int, subject: str, nbytes: int) -> None:
         seconds = collective_seconds(kind, nbytes, self.rank.mesh[mesh_dim], self.links[mesh_dim])
-        is_forward = running_node() is None
-        self.collectives.append(
-            Collective(kind, mesh_dim, "forward" if is_forward else "backward", subject, nbytes, seconds)
+        node = running_node()
+        noted = Collective(
+            kind, mesh_dim, "forward" if node is None else "backward", subject, nbytes, seconds
         )
+        self.sent.append(Sent(noted, recorder().attribution.locate(node)[0].owners))
 
     def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
         self.note(kind, mesh_dim, subject, max(buffer.nbytes for buffer in buffers))

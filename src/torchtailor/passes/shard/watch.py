@@ -1,0 +1,76 @@
+"""Watches a forward pass while it is exported, for what a graph would silently lose."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchtailor.graph.structure import build, flatten
+from torchtailor.trace.generators import Generators
+
+_DATA: Any = Tensor.data
+_REFUSED = {
+    Tensor.register_hook: "a sharded model would not call this gradient hook",
+    _DATA.__set__: "a sharded model cannot assign to `.data` (write to it with `.data.copy_`)",
+    **dict.fromkeys(
+        (torch.autograd.grad, torch.autograd.backward, Tensor.backward),
+        "a sharded model cannot take gradients inside its forward pass",
+    ),
+}
+
+
+def watched(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A wrapper for the model's `forward`. Export adds the module and the line to its errors."""
+    generators = Generators()
+    try:
+        with _Watch():
+            output = forward(*args, **kwargs)
+        has_drawn = generators.have_drawn()
+    finally:
+        generators.restore()
+    if has_drawn:
+        raise NotImplementedError(
+            "it draws from Python's or NumPy's generator, and a sharded model would repeat one draw for "
+            "ever (draw with torch, or outside the model)"
+        )
+    return _without_bare_weights(output)
+
+
+def _without_bare_weights(output: Any) -> Any:
+    """A weight that is returned as it is would be a DTensor. A view of it is gathered like any output."""
+    structure, tensors, _ = flatten(output)
+    if not any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+        return output
+    return build(structure, [t.view(t.shape) if isinstance(t, nn.Parameter) else t for t in tensors])[0]
+
+
+class _Watch(TorchFunctionMode):
+    """Refuses some calls, keeps `.data`, and answers LayerDrop's `if torch.rand([]) < 0`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draw: Tensor | None = None
+        self._false: Tensor | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _REFUSED:
+            raise NotImplementedError(_REFUSED[function])
+        if function == _DATA.__get__:  # Export would take it for a constant, and lose writes to it.
+            return torch.ops.aten.data.default(args[0])
+        if function is Tensor.__bool__ and args[0] is self._false:
+            return False
+        result = function(*args, **kwargs or {})
+        if function is torch.rand:
+            self._draw = result
+        elif args and args[0] is self._draw:
+            is_never = function in (Tensor.lt, Tensor.__lt__) and _is_zero(args[-1])
+            self._draw, self._false = (self._draw, result) if is_never else (None, None)
+        elif args and args[0] is self._false:
+            self._false = None  # It may have been written to.
+        return result
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, (int, float)) and value == 0
