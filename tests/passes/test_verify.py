@@ -103,3 +103,9 @@ def test_a_cache_among_the_inputs_is_freed_as_it_is_replaced():
     peak = verify(model, twin(model), (x, cache), None, Trial()).peak
     row = 256 * 4
     assert peak == (1 + 3 * 100 + 99 + 100) * row  # while the last layer is there twice
+
+
+def test_a_loss_that_cancels_to_rounding_noise_is_no_difference():
+    model, x = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64)), torch.randn(256, 16)
+    reordered = altered(model, 0, lambda module, forward, args, kwargs: forward(*args) / 3 * 3)
+    assert verify(model, reordered, x, None, Trial(train=True)).output_error > 0

@@ -89,3 +89,12 @@ def test_full_size_resnet(check):
     model, images = pytest.importorskip("torchvision.models").resnet50(), torch.randn(4, 3, 224, 224)
     check(model, images)
     check(model, images, train=True)
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x.sin(), use_reentrant=False)
+
+
+def test_the_generator_states_that_checkpoints_hold(check):
+    check(nn.Sequential(*(Checkpointed(32, 32) for _ in range(8))), torch.randn(64, 32), train=True)

@@ -85,8 +85,9 @@ def outcome(runner: nn.Module, owner: nn.Module, call: Call, trial: Trial) -> Ou
     with _modes(owner, inputs, trial):
         output = runner(*call[0], **call[1])
         loss = step.scalar_loss(output) if trial.train else None
-    outputs = {} if trial.train and trial.loss_only else leaves(output, "output")
-    outputs |= leaves(loss, "loss") | leaves(call[0], "args") | leaves(call[1], "kwargs")
+    # Not both: the loss follows from the output, and a sum that cancels to almost 0 is all rounding.
+    outputs = leaves(loss, "loss") if trial.train and trial.loss_only else leaves(output, "output")
+    outputs |= leaves(call[0], "args") | leaves(call[1], "kwargs")
     if loss is not None:
         loss.backward()
     owners = [*owner.named_parameters(), *((f"input {index}", tensor) for index, tensor in enumerate(inputs))]

@@ -160,6 +160,7 @@ class _GhostStep:
         model, recorder = self._step.model, self._recorder
         with (
             recorder.recording(),
+            recorder.noting_generator_states(),
             overriding({torch.ops.aten.one_hot.default: one_hot}),
             as_on(self._step.device),
             self._ghosts.reader.answering_python(),

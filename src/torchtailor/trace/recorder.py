@@ -1,7 +1,7 @@
 """Writes down every op of a step: its cost, its module, and the memory that it takes and gives back."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtailor._torch.autograd import could_be_summed_into, feeds_one_input_twice, node_number, running_node
+from torchtailor._torch.cuda import patched
 from torchtailor._torch.dispatch import current_handler, tap, untapped
 from torchtailor._torch.schema import Op
 from torchtailor._torch.storage import dense_parts, version
@@ -87,6 +88,18 @@ class Recorder:
         """Keep `Block.savers` up to date."""
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack):
             yield
+
+    def noting_generator_states(self) -> contextlib.AbstractContextManager[None]:
+        """`torch.utils.checkpoint` holds one for each call. No op makes it, and it is in a CPU's memory."""
+
+        def noting(get_state: Callable[[], Tensor]) -> Tensor:
+            state = get_state()
+            if self.device.backend == "cpu":
+                scope = self.attribution.locate(running_node())[0]
+                self.ledger.allocate(state.untyped_storage(), "temporary", scope, max(len(self.ops) - 1, 0))
+            return state
+
+        return patched(torch, "get_rng_state", noting)
 
     @contextlib.contextmanager
     def off_the_record(self, kind: Kind) -> Iterator[None]:
