@@ -63,6 +63,8 @@ class Recipe:
     """In training, the bytes from which a tensor is worth cutting."""
     uncut: int = 0
     """In training, the bytes of such tensors that stay whole."""
+    piece: int = 0
+    """In training, the bytes that a piece really takes; the least of the regions'."""
     opaque: tuple[str, ...] = ()
     """Submodules that the graph calls, so that their own Python runs."""
     regions: tuple[Region, ...] = ()

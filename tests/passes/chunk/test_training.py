@@ -53,6 +53,19 @@ def test_head_and_loss(name):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mean", "shifted", "two terms"])
+def test_a_chunked_head_serves_smaller_batches_without_a_new_plan(name, monkeypatch):
+    model, (ids, labels) = language_model(LOSSES[name])
+    plan = planned(model, (ids, labels), share=0.3)
+    fitted = plan.apply(model)
+    monkeypatch.setattr("torchtailor.passes.guard._Guard._plan", None)
+    for rows, length in [(3, 66), (3, 61), (2, 67), (1, 67), (3, 23), (3, 2), (1, 2)]:
+        args = ids[:rows, :length].clone(), labels[:rows, :length].clamp(min=0)
+        assert real_peak(fitted, args, train=True) <= plan.terms.budget
+        found, expected = (gradients(model, each(*args)) for each in (fitted, model))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_loss_is_not_computed_twice_unless_backward_runs_twice():
     model, args = language_model(LOSSES["mean"])
     plan = planned(model, args, share=0.3)

@@ -10,6 +10,7 @@ from torchtailor.passes.budget import padded
 from torchtailor.passes.budget_plan import BudgetPlan
 from torchtailor.passes.chunk.fitting import Found, Inference
 from torchtailor.passes.chunk.runtime import wrappers_of
+from torchtailor.passes.chunk.shrinking import serves_smaller_calls
 from torchtailor.passes.chunk.training import Chunker
 from torchtailor.passes.guard import Replan, Setup, resident_bytes
 from torchtailor.passes.progress import Progress
@@ -34,7 +35,7 @@ class ChunkPlan(BudgetPlan, ChunkRecord):
 
     def _setup(self, device: Device) -> Setup:
         wrappers = wrappers_of(self.rewrites, self.loss_only, device)
-        return Setup(wrappers, self.needed, resident_bytes(self.after))
+        return Setup(wrappers, self.needed, resident_bytes(self.after), serves_smaller_calls(self.rewrites))
 
     def _replan(self) -> Replan:
         return functools.partial(_replan, loss_only=self.loss_only)
@@ -54,4 +55,4 @@ def search(step: Step, limit: int | None, *, loss_only: bool) -> tuple[Found, Fo
 def _replan(step: Step, limit: int | None, *, loss_only: bool) -> Setup:
     found = search(step, limit, loss_only=loss_only)[1]
     resident = sum(block.nbytes for block in found.trace.ledger.residents if block.kind != "inputs")
-    return Setup(found.wrappers, found.needed, resident)
+    return Setup(found.wrappers, found.needed, resident, serves_smaller_calls(found.rewrites))

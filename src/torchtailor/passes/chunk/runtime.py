@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ from torchtailor.passes.chunk.meter import scratch_of
 from torchtailor.passes.chunk.owners import Owners
 from torchtailor.passes.chunk.program import Program
 from torchtailor.passes.chunk.regions import rebuilt
-from torchtailor.passes.chunk.savings import Savings, saved_by
+from torchtailor.passes.chunk.savings import Savings
+from torchtailor.passes.chunk.shrinking import left_over, serves_smaller_calls, shrunk_regions
 from torchtailor.passes.chunk.survey import Outline, Survey, flatten_call, survey_call
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.switchboard import Wrappers, bare, is_guarded, wrapped
@@ -30,7 +32,7 @@ from torchtailor.passes.twin import Wrapper
 from torchtailor.records.chunk import Recipe, Region, Rewrite
 from torchtailor.units import format_bytes
 
-_MOST_PROGRAMS = 8
+_MOST_PROGRAMS = 128
 
 
 def wrappers_of(rewrites: Sequence[Rewrite], loss_only: bool, device: Device) -> Wrappers:
@@ -40,8 +42,10 @@ def wrappers_of(rewrites: Sequence[Rewrite], loss_only: bool, device: Device) ->
         for path in rewrite.modules:
             recipes[path].append(rewrite.recipe)
     wrappers: dict[str, list[Wrapper]] = {"": [stripping.loss_only]} if loss_only else {}
+    shrinks = serves_smaller_calls(rewrites)
     for path, own in recipes.items():
-        wrappers.setdefault(path, []).append(Chunked(path, tuple(own), loss_only and not path, device))
+        chunked = Chunked(path, tuple(own), loss_only and not path, device, shrinks)
+        wrappers.setdefault(path, []).append(chunked)
     return wrappers
 
 
@@ -57,11 +61,16 @@ class _Prepared(NamedTuple):
 _PREPARED: "weakref.WeakKeyDictionary[Chunked, list[_Prepared]]" = weakref.WeakKeyDictionary()
 
 
+@dataclass(eq=False)
 class Chunked:
     """A graph is good for one kind of call. For any other, this finds loops that keep the same allowance."""
 
-    def __init__(self, path: str, recipes: tuple[Recipe, ...], loss_only: bool, device: Device) -> None:
-        self.path, self.recipes, self.loss_only, self.device = path, recipes, loss_only, device
+    path: str
+    recipes: tuple[Recipe, ...]
+    loss_only: bool
+    device: Device
+    shrinks: bool
+    """Whether smaller calls come without an estimate of their own."""
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -122,12 +131,12 @@ class Chunked:
         scene, regions, overshoot = captured.scene, recipe.regions, 0
         if scene.digest != recipe.graph and train:
             savings = Savings(scene, scratch_of(scene, self.device, request.modes.autocast), self.device)
-            regions = savings.regions(recipe.threshold, recipe.allowance)[0]
-            # Saving less does no harm if there is less to save, as when dropout is off.
-            lost = saved_by(recipe.regions) - saved_by(regions)
-            overshoot = (
-                max(min(lost, savings.uncut(recipe.threshold, regions) - recipe.uncut), 0) * is_planned
-            )
+            share = request.arguments.nbytes / max(recipe.input_bytes, 1)
+            if self.shrinks and share < 1:
+                regions, overshoot = shrunk_regions(savings, recipe, share)
+            else:
+                loops = savings.loops(recipe.threshold, recipe.allowance)
+                regions, overshoot = loops.regions, left_over(loops, recipe) * is_planned
         elif scene.digest != recipe.graph:
             regions, overshoot = _inference_regions(surveyed(), captured, allowance, recipe.opaque)
         return _Prepared(request, captured, Program(scene, rebuilt(scene, regions)), overshoot)

@@ -21,6 +21,17 @@ class _Option(NamedTuple):
     excess: float
     """By how much its smallest piece is too large."""
     seconds: float
+    piece: int
+
+
+class Loops(NamedTuple):
+    regions: tuple[Region, ...]
+    items: tuple[Item, ...]
+    """The graph's steps."""
+    uncut: int
+    """The bytes of the large tensors that stay whole."""
+    piece: int
+    """The bytes of a piece, in the loop where they are fewest."""
 
 
 def saved_by(regions: Sequence[Region]) -> int:
@@ -32,11 +43,11 @@ class Savings:
         """`scratch` counts, since an op such as cross-entropy or attention keeps tensors of its own."""
         self._scene, self._scratch, self._device = scene, scratch, device
 
-    def regions(self, threshold: int, piece_bytes: int) -> tuple[tuple[Region, ...], tuple[Item, ...]]:
-        """Loops over all the tensors of `threshold` bytes or more that can be cut, and the graph's steps."""
+    def loops(self, threshold: int, piece_bytes: int) -> Loops:
+        """Over all the tensors of `threshold` bytes or more that can be cut."""
         items: tuple[Item, ...] = tuple(self._scene.nodes)
-        regions = []
-        large = self._large(threshold)
+        regions, pieces = [], []
+        large = {node for node in self._scene.nodes if self._size(node) >= threshold} - self._scene.barriers
         for node in sorted(
             (node for node in self._scene.nodes if node in large), key=lambda n: -self._size(n)
         ):
@@ -49,16 +60,10 @@ class Savings:
             if best and best.saving:
                 place, cutting = best.candidate.place, best.candidate.cutting
                 regions.append(best.candidate.record(best.step, best.saving))
+                pieces.append(best.piece)
                 items = spliced(items, place.first, place.last, Loop(cutting, best.step))
-        return tuple(regions), items
-
-    def uncut(self, threshold: int, regions: Sequence[Region]) -> int:
-        """The bytes of the large tensors that these loops leave whole."""
-        sizes = (self._scene.nbytes.get(n, 0) + self._scratch.get(n, 0) for n in self._large(threshold))
-        return sum(sizes) - saved_by(regions)
-
-    def _large(self, threshold: int) -> set[Node]:
-        return {node for node in self._scene.nodes if self._size(node) >= threshold} - self._scene.barriers
+        total = sum(self._scene.nbytes.get(node, 0) + self._scratch.get(node, 0) for node in large)
+        return Loops(tuple(regions), items, total - saved_by(regions), min(pieces, default=0))
 
     def _size(self, node: Node) -> int:
         return max(self._scene.nbytes.get(node, 0), self._scratch.get(node, 0))
@@ -100,7 +105,7 @@ class Savings:
         step = even_step(cutting.size, piece_bytes / unit)
         pieces = math.ceil(cutting.size / step)
         seconds = overhead(cutting, pieces, self._device.op_overhead, self._device.bandwidth)
-        return _Option(candidate, step, saving, max(unit - piece_bytes, 0), seconds)
+        return _Option(candidate, step, saving, max(unit - piece_bytes, 0), seconds, math.ceil(step * unit))
 
     def _maker(self, node: Node) -> Node:
         while node in self._scene.source:

@@ -169,10 +169,10 @@ class Chunker:
 
     @staticmethod
     def _find_details(savings: Savings, threshold: int, piece_bytes: int) -> dict[str, object]:
-        regions, items = savings.regions(threshold, piece_bytes)
-        if not regions:
-            return {}
-        return {"regions": regions, "listing": listing(items), "uncut": savings.uncut(threshold, regions)}
+        regions, items, uncut, piece = savings.loops(threshold, piece_bytes)
+        return (
+            {"regions": regions, "listing": listing(items), "uncut": uncut, "piece": piece} if regions else {}
+        )
 
 
 def _keeper(root: Seen, op: int, nbytes: int) -> tuple[Seen, ...]:

@@ -9,6 +9,7 @@ from torchtailor.errors import TraceError
 from torchtailor.hardware.devices import Device
 from torchtailor.passes.budget import out_of_reach, padded
 from torchtailor.passes.budget_plan import BudgetPlan
+from torchtailor.passes.chunk.shrinking import serves_smaller_calls
 from torchtailor.passes.fit.search import Mix, estimated_mix, fitter_for, mixed_wrappers
 from torchtailor.passes.guard import Replan, Setup, resident_bytes
 from torchtailor.passes.progress import Progress
@@ -27,7 +28,7 @@ class FitPlan(BudgetPlan, FitRecord):
 
     def _setup(self, device: Device) -> Setup:
         wrappers = mixed_wrappers(self.rewrites, self.recomputation, device, loss_only=self.loss_only)
-        return Setup(wrappers, self.needed, resident_bytes(self.after), covers_smaller=not self.rewrites)
+        return Setup(wrappers, self.needed, resident_bytes(self.after), serves_smaller_calls(self.rewrites))
 
     def _replan(self) -> Replan:
         rewrites = self.rewrites if self.before.step.train else ()
@@ -51,8 +52,12 @@ def _plan_again(
     if rewrites and step.train and limit is not None:
         for loops in ((), rewrites):
             with contextlib.suppress(TraceError):
-                if (mix := estimated_mix(step, loops, again, loss_only=loss_only)).needed <= limit:
-                    return _setup_of(mix)
+                mix = estimated_mix(step, loops, again, loss_only=loss_only)
+                if mix.needed <= limit:
+                    # This call's pieces may have come out smaller than those of the calls that it will serve.
+                    spare = 2 * max((loop.recipe.piece for loop in loops), default=0)
+                    if mix.needed + spare <= limit or not serves_smaller_calls(loops):
+                        return _setup_of(mix)
     with Progress() as progress:
         mix = fitter_for(step, progress, loss_only=loss_only).search(limit)
     if limit is not None and mix.needed > limit:
@@ -62,5 +67,5 @@ def _plan_again(
 
 def _setup_of(mix: Mix) -> Setup:
     return Setup(
-        mix.wrappers, mix.needed, resident_bytes(summarise(mix.trace)), covers_smaller=not mix.rewrites
+        mix.wrappers, mix.needed, resident_bytes(summarise(mix.trace)), serves_smaller_calls(mix.rewrites)
     )
