@@ -83,6 +83,7 @@ class _GhostStep:
         self._step, self._ledger, self._ghosts = step, ledger, ghosts
         self._input_leaves: list[Tensor] = []
         self._saved: dict[Block, Scope] = {}
+        self._last_ops, self._last_counts = range(0), 1
         stand_ins.replace_in_model(step.model)
         self._recorder = Recorder(step.model, step.device, ledger, ghosts)
         self._args = tuple(
@@ -153,6 +154,8 @@ class _GhostStep:
             saved=self._saved,
             assumptions=list(self._ghosts.reader.assumptions),
             read_values=self._ghosts.reader.has_read,
+            micro_batch=self._last_ops,
+            micro_batch_counts=self._last_counts,
         )
 
     @contextlib.contextmanager
@@ -222,7 +225,7 @@ class _GhostStep:
 
     def _micro_batch(self) -> dict[Block, Scope]:
         """Forward and backward. Returns what was kept between them."""
-        recorder = self._recorder
+        recorder, start = self._recorder, len(self._recorder.ops)
         with torch.enable_grad(), recorder.noting_saved_tensors():
             loss = self._forward()
         self._note_parameters()  # forward may have assigned to a weight's `data`
@@ -232,6 +235,7 @@ class _GhostStep:
         recorder.phase = "backward"
         loss.backward()
         del loss
+        self._last_ops = range(start, len(recorder.ops))
         # What died with the graph was kept by it too, on a custom Function's context or in a closure.
         for block in candidates:
             if (
@@ -260,7 +264,8 @@ class _GhostStep:
         recorder = self._recorder
         start, calls = len(recorder.ops), recorder.attribution.calls.copy()
         is_listed = start * times <= _MOST_OPS_LISTED_AGAIN
-        with counted(1 if is_listed else times):
+        self._last_counts = 1 if is_listed else times
+        with counted(self._last_counts):
             yield
         if is_listed:
             recorder.ops += recorder.ops[start:] * (times - 1)

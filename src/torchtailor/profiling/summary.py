@@ -51,6 +51,10 @@ class Trace:
     capacity: Capacity | None = None
     read_values: bool = False
     """Whether other values in the same tensors might have given another trace."""
+    micro_batch: range = range(0)
+    """In training, the ops of the last micro-batch that was run. Any later ones are copies of it."""
+    micro_batch_counts: int = 1
+    """Each of those ops has the work of this many, if the copies were too many to list."""
 
 
 def describe_modules(model: nn.Module) -> dict[str, ModuleFacts]:

@@ -99,6 +99,14 @@ def test_autocast_optimizer_state_and_accumulated_gradients_count(step):
         assert_keeps_its_promise(plan, *case, **step)
 
 
+def test_micro_batches_that_are_too_many_to_list_get_the_same_plan():
+    case = residual_stack(3)
+    few, many = (tt.checkpoint(*case, train=True, accumulate=n, budget="1500KiB") for n in (2, 5000))
+    assert len(many.before.ops) == len(few.before.ops)
+    assert few.recomputation.blocks and many.recomputation == few.recomputation
+    assert many.trade_offs[0].seconds == pytest.approx(2500 * few.trade_offs[0].seconds, rel=0.05)
+
+
 def test_tighter_budgets_cost_more_and_the_tightest_nests_segments():
     plans = list(sweep(tt.checkpoint, *residual_stack(8), shares=(0.5,)))
     seconds = [plan.after.seconds.total for plan in plans]

@@ -102,14 +102,14 @@ def pairs_among(calls: Calls) -> Pairs:
 
 
 def step_seconds(tape: Tape) -> list[float]:
-    return [step.note.facts.time.seconds for step in tape.steps]
+    return [step.note.seconds for step in tape.steps]
 
 
 def _point(name: str, calls: list[SeenCall], keepers: list[Keeper], first: Keeping) -> _Point:
     """What the results that suit the first call give in all of them."""
     tape = calls[0].tape
     results = [tape.results[storage] for storage in sorted(first.kept)]
-    keep = tuple(Kept(r.label, r.nbytes, _below(name, tape.steps[r.made].note.scope.path)) for r in results)
+    keep = tuple(Kept(r.label, r.nbytes, _below(name, tape.steps[r.made].note.module)) for r in results)
     most = {kept.label: kept.nbytes for kept in keep}
     keepings = [first] + [
         keeper.evaluate([n for n, r in enumerate(call.tape.results) if r.nbytes <= most.get(r.label, -1)])

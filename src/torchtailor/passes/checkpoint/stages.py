@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -65,17 +64,10 @@ def _owner(places: Mapping[str, Place], scope: Scope) -> Place | None:
 
 
 def _last_micro_batch(trace: Trace) -> tuple[range, range]:
-    """Its forward and its backward ops. The trace's micro-batches after the second are copies of that."""
-    runs: dict[str, list[range]] = defaultdict(list)
-    start = 0
-    for phase, ops in itertools.groupby(trace.ops, key=lambda op: op.phase):
-        runs[phase].append(range(start, start + len(list(ops))))
-        start = runs[phase][-1].stop
-    # A forward pass that takes gradients is several runs.
-    count, skipped = len(runs["forward"]) // trace.step.accumulate, min(trace.step.accumulate - 1, 1)
-    forward = runs["forward"][skipped * count : (skipped + 1) * count]
-    backward = next((run for run in runs["backward"] if run.start == forward[-1].stop), range(0))
-    return range(forward[0].start, forward[-1].stop), backward
+    """Its forward and its backward ops. A forward pass that takes gradients has some of those too."""
+    ops = trace.micro_batch
+    turn = next((index + 1 for index in reversed(ops) if trace.ops[index].phase == "forward"), ops.start)
+    return range(ops.start, turn), range(turn, ops.stop)
 
 
 def _windows(trace: Trace, stages: Sequence[tuple[str, ...]]) -> tuple[dict[int, int], dict[int, int]]:

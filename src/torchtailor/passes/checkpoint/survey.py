@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,10 +18,18 @@ from torchtailor.profiling.summary import Trace
 from torchtailor.trace.ledger import Block, Ledger
 
 
+class Note(NamedTuple):
+    """When and where an op ran, and for how long."""
+
+    events: int
+    module: str
+    seconds: float
+
+
 @dataclass(frozen=True)
 class SeenCall:
     tape: Tape
-    """Each step's `note` is its `TracedOp`."""
+    """Each step has a `Note`."""
     returned: frozenset[int]
     escaped: frozenset[int]
     """The storages that outlive the call even if nothing is kept: its outputs, and what it put in a cache."""
@@ -50,7 +58,8 @@ class Survey:
         calls = _CALLS[trace.ledger]
         # Only now, since the ops of a loop are scaled up when the loop ends.
         for step in (step for seen in calls.values() for call in seen for step in call.tape.steps):
-            step.note = trace.ops[step.note]
+            op = trace.ops[step.note]
+            step.note = Note(op.events, op.scope.path, op.facts.time.seconds / trace.micro_batch_counts)
         return calls
 
     def note(self) -> int:
