@@ -63,7 +63,7 @@ def test_the_chrome_trace_nests_and_lasts_the_step(profile, tmp_path):
 
 
 def test_the_command_line_writes_each_kind(tmp_path):
-    paths = {option: tmp_path / option.strip("-") for option in ("--csv", "--ops-csv", "--trace")}
+    paths = {option: tmp_path / option.strip("-") for option in ("--csv", "--ops-csv", "--chrome-trace")}
     options = [part for pair in paths.items() for part in pair]
     assert run_cli("estimate", "support.models:mlp", "--input", "2x64", *options).code == 0
     assert [path.read_text()[:5] for path in paths.values()] == ['"modu', '"op",', '{"tra']

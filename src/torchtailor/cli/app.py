@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ BAD_INPUT = 2
 INTERNAL_ERROR = 70
 # The parameters that may name a file to read.
 _SOURCES = ("model", "device", "file")
+_ARGUMENT = re.compile(r"\b(loss_only|per_rank_batch|train|accumulate|mesh)=(?:(True)|(?=\d))")
 
 
 def run(arguments: Sequence[str] | None) -> None:
@@ -27,13 +29,21 @@ def run(arguments: Sequence[str] | None) -> None:
     try:
         with brief_warnings():
             _build_app()(arguments, prog_name="torchtailor")
+    except BudgetError as error:
+        tell(f"Error: {_with_flags(str(error))}")
+        sys.exit(DOES_NOT_FIT)
     except TailorError as error:
         tell(f"Error: {error}")
-        sys.exit(DOES_NOT_FIT if isinstance(error, BudgetError) else BAD_INPUT)
+        sys.exit(BAD_INPUT)
     except Exception:
         # Python's own exit code, 1, would tell a script that the model does not fit.
         traceback.print_exc()
         sys.exit(INTERNAL_ERROR)
+
+
+def _with_flags(remedies: str) -> str:
+    """`loss_only=True` as `--loss-only`, and `accumulate=4` as `--accumulate 4`."""
+    return _ARGUMENT.sub(lambda found: f"--{found[1].replace('_', '-')}{'' if found[2] else ' '}", remedies)
 
 
 def _build_app() -> typer.Typer:

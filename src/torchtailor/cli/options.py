@@ -91,7 +91,7 @@ Html = Annotated[str | None, Option("--html", metavar="FILE", help="Also save as
 Csv = Annotated[str | None, Option("--csv", metavar="FILE", help="Also save the modules as CSV.")]
 OpsCsv = Annotated[str | None, Option("--ops-csv", metavar="FILE", help="Also save the ops as CSV.")]
 ChromeTrace = Annotated[
-    str | None, Option("--trace", metavar="FILE", help="Also save the ops as a trace for Perfetto.")
+    str | None, Option("--chrome-trace", metavar="FILE", help="Also save the ops as a trace for Perfetto.")
 ]
 
 

@@ -24,7 +24,7 @@ from torchtailor.trace.traits import Traits, traits_of
 from torchtailor.trace.values import Guess, Recipe
 
 aten = torch.ops.aten
-MOST_OPS = 5_000_000
+MOST_OPS = 2_000_000
 
 
 class Ghosts:

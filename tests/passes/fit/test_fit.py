@@ -202,6 +202,7 @@ def test_the_commands(tmp_path):
     assert "Recomputed in backward" in run_cli("show", saved).out
     assert "Nothing is chunked" in run_cli("fit", *model, "--train").out
     assert run_cli("checkpoint", *model, "--budget", "1KiB").code == 1
+    assert " with --accumulate " in run_cli("fit", *model, "--train", "--budget", "150KiB").err
     assert run_cli("fit", *model, "--budget", "lots").code == 2
 
 
