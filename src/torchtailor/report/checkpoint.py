@@ -11,11 +11,12 @@ from torchtailor.records.budget import Terms
 from torchtailor.records.checkpoint import CheckpointRecord, Kept, Recomputation, TradeOff
 from torchtailor.records.plan import PlanRecord
 from torchtailor.report.plan import before_and_after, plan_heading
-from torchtailor.report.terminal import bullets, columns, plain, stack
+from torchtailor.report.terminal import Dotted, bullets, columns, plain, stack
 from torchtailor.units import format_bytes, format_seconds
 
 _INDEX = re.compile(r"(?:(?<=\.)|^)\d{1,9}(?=\.|$)", re.ASCII)
 _BAR = 24
+_MOST_SPELT_OUT = 4
 _WORTH_NAMING = 0.05
 # Ops that are all there is to their module, so that its name says enough.
 _WHOLE_LAYERS = {"mm", "addmm", "convolution"}
@@ -54,7 +55,7 @@ def recomputation_view(recomputation: Recomputation) -> RenderableType | None:
         alike[_describe(block.keep), sum(kept.nbytes for kept in block.keep)].append(block.module)
     for (kept, size), modules in alike.items():
         for names in fold_names(modules):
-            table.add_row(plain(names or "the whole model"), plain(kept), format_bytes(size) if size else "")
+            table.add_row(Dotted(names or "the whole model"), plain(kept), format_bytes(size) if size else "")
     runs = (", ".join(fold_names(segment)) for segment in recomputation.segments)
     segments = bullets("Recomputed as one segment, which keeps only its first input", runs)
     return stack([table if table.row_count else None, segments]) if alike or segments else None
@@ -82,7 +83,11 @@ def fold_names(names: Iterable[str]) -> list[str]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    runs = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    numbers = sorted(numbers)
+    strides = {second - first for first, second in itertools.pairwise(numbers)}
+    if len(numbers) > _MOST_SPELT_OUT and len(strides) == 1 and strides != {1}:
+        return f"{numbers[0]},{numbers[1]},..,{numbers[-1]}"
+    runs = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from torchtailor.records.shard import Collective, ShardRecord, Weight
 from torchtailor.report.checkpoint import budget_summary, conditions_view, fold_names
 from torchtailor.report.plan import plan_heading
-from torchtailor.report.terminal import bullets, columns, plain, stack
+from torchtailor.report.terminal import Dotted, bullets, columns, plain, stack
 from torchtailor.report.tree import any_layer
 from torchtailor.units import format_bytes, format_seconds, format_shape
 
@@ -54,7 +54,7 @@ def _weights_view(weights: dict[str, Weight]) -> RenderableType | None:
     for (_, weight), names in alike.items():
         placement = ", ".join(weight.placements) + " *" * weight.gathered
         for folded in fold_names(names):
-            table.add_row(plain(folded), placement, format_bytes(weight.bytes_per_rank))
+            table.add_row(Dotted(folded), placement, format_bytes(weight.bytes_per_rank))
     notes = [plain("* gathered for use")] * any(weight.gathered for weight in weights.values())
     return Group(table, *notes) if weights else None
 
@@ -74,7 +74,7 @@ def _collectives_view(collectives: Sequence[Collective], most: int | None) -> Re
             if key[0] == phase and key in shown:
                 _, subject, kind, mesh_dim, nbytes = key
                 table.add_row(
-                    plain(subject),
+                    Dotted(subject),
                     kind,
                     str(mesh_dim),
                     str(len(members)),

@@ -1,10 +1,13 @@
 """What all terminal views share. Strings are never read as markup, and names never carry escape codes."""
 
 import io
+import re
 from collections.abc import Iterable
 from typing import IO
 
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -21,6 +24,24 @@ def printable(text: str) -> str:
 def plain(text: str, style: str = "") -> Text:
     """Text that may hold a user's names."""
     return Text(printable(text), style=style)
+
+
+class Dotted:
+    """A module's or a weight's name in a table. If it is too long, it breaks before a dot."""
+
+    def __init__(self, name: str) -> None:
+        self._name = printable(name)
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, Text(self._name))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = [""]
+        for part in re.split(r"(?=\.\w)", self._name):
+            if lines[-1] and cell_len(lines[-1] + part) > options.max_width:
+                lines.append("  ")
+            lines[-1] += part
+        yield Text("\n".join(lines), overflow="fold")
 
 
 def columns(*headers: str, left: int = 1) -> Table:
