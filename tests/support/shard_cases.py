@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import torchtailor as tt
@@ -279,6 +279,8 @@ def disagreements():
         for wrong, message in ((other, "different plans"), (wider, "This plan is for a mesh of")):
             with pytest.raises(tt.PlanError, match=message):
                 (wrong if is_odd else plan).apply(model, given)
+    with pytest.raises(tt.PlanError, match="must ascend"):
+        plan.apply(model, DeviceMesh("cpu", [1, 0]))
     with pytest.raises(tt.PlanError, match="another model"):
         plan.apply(Between(nn.ReLU()) if is_odd else model, mesh)
     torch.manual_seed(dist.get_rank())
@@ -302,6 +304,8 @@ def false_plans():
     tight = dataclasses.replace(plan, terms=dataclasses.replace(plan.terms, budget=1000))
     with pytest.raises(tt.PlanError, match="above the budget"):
         tight.verify(model, x, device_mesh=mesh)
+    with pytest.raises(tt.PlanError, match="loss= on every rank"):
+        plan.verify(model, x, device_mesh=mesh, loss=None if dist.get_rank() else loss_of)
     for cut in ("9/1/1", "x", "0/0/0", ""):  # A damaged schedule is made again.
         schedule = dataclasses.replace(plan.schedule, cuts=(cut,) * len(plan.schedule.cuts))
         torch.testing.assert_close(

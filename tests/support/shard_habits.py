@@ -61,6 +61,44 @@ def writes_to_its_own_tensors(mesh):
     assert_same_training(model, sharded, (x,), {})
 
 
+def _collecting(model, x):
+    if not getattr(model, "has_hook", False):
+        model.up.register_forward_hook(lambda module, _, output: _COLLECTED.append(output))
+        model.has_hook = True
+    _COLLECTED.clear()
+    return model.down(model.up(x)), *_COLLECTED
+
+
+_COLLECTED = []
+
+
+def installs_a_hook_once(mesh):
+    model, x = Around(_collecting), torch.randn(6, 8)
+    sharded = planned(model, x, {}, mesh, train=True).apply(model, device_mesh(mesh))
+    for _ in range(2):
+        torch.testing.assert_close(sharded(x), model(x))
+
+
+def _configured(model, x):
+    return model.after(model.activation(model.up(x))) * model.options["output"]["scale"]
+
+
+def changed_after_a_call(mesh):
+    """No program outlives the module, function or setting that it was made from."""
+    model, x = Around(_configured), torch.randn(6, 8)
+    model.after, model.activation, model.options = nn.Tanh(), torch.relu, {"output": {"scale": 2}}
+    sharded = planned(model, x, {}, mesh, train=True).apply(model, device_mesh(mesh))
+    for change in (
+        lambda each: None,
+        lambda each: setattr(each, "after", nn.Sigmoid()),
+        lambda each: setattr(each, "activation", torch.sin),
+        lambda each: each.options["output"].update(scale=3),
+    ):
+        change(model)
+        change(sharded)
+        torch.testing.assert_close(sharded(x), model(x))
+
+
 def _with_unsaved(model, x):
     return model.down(model.up(x) * model.noise + model.shift)
 
@@ -131,6 +169,36 @@ def vocabulary_parallel(mesh):
     torch.testing.assert_close(*losses)
     torch.autograd.backward(losses)
     torch.testing.assert_close(gradients(sharded), gradients(model), **CLOSE)
+
+
+def one_token_differs(mesh):
+    model, ids = nn.Embedding(100, 2), torch.randint(99, (8, 1024))
+    sharded = planned(model, ids, {}, mesh, train=True).apply(model, device_mesh(mesh))
+    ids[3, 5] += dist.get_rank() > 0
+    with pytest.raises(tt.PlanError, match="different values"):
+        sharded(ids)
+
+
+def parts_by_themselves(mesh):
+    """A part keeps the whole model's budget, in which the other weights count too."""
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16)), nn.Linear(16, 4096))
+    x, pin = torch.randn(6, 8), {"*": ["S0"] * len(mesh)}
+    least = planned(model, x, {}, mesh, pin=pin, budget="min", **TRAINING).terms.budget
+    plan = planned(model, x, {}, mesh, pin=pin, budget=least, **TRAINING)
+    sharded = plan.apply(model, device_mesh(mesh))
+    assert_same_training(model[0], sharded[0], (x,), {}, steps=1)
+    with pytest.raises(tt.BudgetError) as caught:
+        sharded[0](torch.ones(8192, 8))
+    stored = sum(weight.bytes_per_rank for weight in plan.weights.values())
+    assert caught.value.minimum > 4 * stored + 8192 * 8 * 4
+
+
+def generation_through_parts(name, mesh):
+    """`generate` calls T5's encoder, and the model inside an adapter, by themselves."""
+    model, kwargs = OTHER_MODELS[name]().eval(), text_batch(2, 6, 131)
+    sharded = planned(model, (), kwargs, mesh).apply(model, device_mesh(mesh))
+    settings = {"input_ids": kwargs["input_ids"], "max_new_tokens": 2, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(sharded.generate(**settings), model.generate(**settings))
 
 
 def optimizers_and_clipping(mesh):
@@ -212,7 +280,7 @@ def _opt():
 
 def _mixtral():
     sizes = {"num_local_experts": 4, "num_key_value_heads": 2, "intermediate_size": 64, **_SIZES}
-    return hf_model("AutoModelForCausalLM", "mixtral", **sizes)
+    return hf_model("AutoModelForCausalLM", "mixtral", output_router_logits=True, **sizes)
 
 
 def _t5():

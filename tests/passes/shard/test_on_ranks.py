@@ -41,6 +41,10 @@ def test_two_ranks():
         (habits.tensors_that_no_checkpoint_holds, LINE),
         (habits.shared_outputs_of_own_batches, LINE),
         (habits.vocabulary_parallel, LINE),
+        (habits.one_token_differs, LINE),
+        (habits.changed_after_a_call, LINE),
+        (habits.installs_a_hook_once, LINE),
+        (habits.parts_by_themselves, LINE),
     )
 
 
@@ -103,7 +107,12 @@ def test_habits_of_models_and_training_loops(mesh):
 @slow
 def test_other_models():
     pytest.importorskip("peft")
-    run((3,), *((habits.other_model, name, (3,)) for name in habits.OTHER_MODELS))
+    mesh = (3,)
+    run(
+        mesh,
+        *((habits.other_model, name, mesh) for name in habits.OTHER_MODELS),
+        *((habits.generation_through_parts, name, mesh) for name in ("t5", "lora")),
+    )
 
 
 @slow

@@ -16,9 +16,10 @@ from torchtailor.passes.shard.wires import GhostWire, Wire
 Result = TypeVar("Result")
 
 _SUBJECT = "the ranks' check of their call"
-_FIELDS = 4
+_FIELDS = 5
 _MOST_SAMPLES = 512
 _ROUNDING = 1e-5
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def gathered(value: Result, groups: Sequence[Any]) -> list[Result]:
@@ -51,10 +52,8 @@ def together(
 
 def agree_on_call(wire: Wire, device: torch.device, call: str, common: Sequence[Tensor], seed: int) -> int:
     """Raise unless all ranks have the same `call` and `common`. Returns the first rank's seed."""
-    digest = int.from_bytes(hashlib.sha256(call.encode()).digest()[:6], "big")
-    rows = _exchange(
-        wire, torch.tensor([digest, seed, *_checksum(common)], dtype=torch.float64, device=device)
-    )
+    fields = _digest(call), seed, *_checksum(common), _digest(repr(_sums_of_integers(common)))
+    rows = _exchange(wire, torch.tensor(fields, dtype=torch.float64, device=device))
     first = rows[0]
     for rank, row in enumerate(rows):
         if row[0] != first[0]:
@@ -62,7 +61,7 @@ def agree_on_call(wire: Wire, device: torch.device, call: str, common: Sequence[
                 f"Ranks 0 and {rank} called the sharded model differently: with other shapes, options, "
                 "training flags, grad mode or autocast. All ranks must make the same calls."
             )
-        if abs(row[2] - first[2]) > _ROUNDING * max(row[3], first[3]):
+        if abs(row[2] - first[2]) > _ROUNDING * max(row[3], first[3]) or row[4] != first[4]:
             raise PlanError(
                 f"Ranks 0 and {rank} passed different values for an input that must be the same on all. "
                 "Pass every rank the whole batch, or plan with per_rank_batch=True."
@@ -83,6 +82,20 @@ def _gather(wire: Wire, message: Tensor) -> Tensor:
         if ranks > 1:
             message = wire.all_gather(message, mesh_dim, _SUBJECT)
     return message
+
+
+def _digest(text: str) -> int:
+    """Small enough to travel as a double."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6], "big")
+
+
+def _sums_of_integers(tensors: Sequence[Tensor]) -> list[int]:
+    """A sample would miss a few changed tokens. Sums may wrap around, since a wider dtype means a copy."""
+    return [
+        int(tensor.count_nonzero() if tensor.dtype is torch.bool else tensor.sum(dtype=tensor.dtype))
+        for tensor in tensors
+        if tensor.dtype in _INTEGERS and tensor.layout is torch.strided and not tensor.is_meta
+    ]
 
 
 def _checksum(tensors: Sequence[Tensor]) -> tuple[float, float]:

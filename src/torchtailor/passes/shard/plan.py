@@ -20,11 +20,11 @@ from torchtailor.passes.plan import Plan
 from torchtailor.passes.shard.agreement import together
 from torchtailor.passes.shard.blueprint import require_plain
 from torchtailor.passes.shard.loading import load_checkpoint
-from torchtailor.passes.shard.runtime import Runtime
+from torchtailor.passes.shard.runtime import install
 from torchtailor.passes.shard.verification import verify_on_ranks
 from torchtailor.passes.shard.weights import Offer, distributed, stored_names
 from torchtailor.passes.shard.wires import GroupWire
-from torchtailor.passes.twin import Model, wrap_forward
+from torchtailor.passes.twin import Model
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step, default_loss
 from torchtailor.records.files import Format, StrPath
 from torchtailor.records.plan import Verification
@@ -67,9 +67,7 @@ class ShardPlan(Plan, ShardRecord):
         sharded = distributed(model, dims, wire, offers[0][1], allocate=checkpoint is not None)
         if checkpoint is not None:
             together(lambda: load_checkpoint(sharded, checkpoint, dims, wire), wire.groups)
-        wrap_forward(
-            sharded, Runtime(self, wire, self._device(wire), loss or self._known("loss") or default_loss)
-        )
+        install(sharded, self, wire, self._device(wire), loss or self._known("loss") or default_loss)
         return sharded
 
     def verify(  # type: ignore[override]
@@ -145,6 +143,7 @@ class ShardPlan(Plan, ShardRecord):
     ) -> tuple[str, Offer]:
         """A digest of all that ranks must agree on, and the tensors whose values this one could send."""
         self._suiting(tuple(device_mesh.shape), exactly=True)
+        _require_ascending(device_mesh)
         require_plain(model)
         require_match(self.model, model)
         text = repr((self.model, self.setting, self.weights, self.schedule, checkpoint is None))
@@ -155,6 +154,15 @@ class ShardPlan(Plan, ShardRecord):
             if not tensor.is_meta and tensor.layout is torch.strided and id(tensor) not in from_file
         }
         return hashlib.sha256(text.encode()).hexdigest(), real
+
+
+def _require_ascending(device_mesh: DeviceMesh) -> None:
+    """Collectives order the pieces by rank in the group, and weights are cut by place in the mesh."""
+    if list(map(dist.get_rank, device_mesh.get_all_groups())) != list(device_mesh.get_coordinate() or ()):
+        raise PlanError(
+            f"The ranks of the device mesh {device_mesh.mesh.tolist()} must ascend along each dimension, "
+            "as those of init_device_mesh do."
+        )
 
 
 def _require_same(values: list[Any]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from torchtailor.errors import BudgetError
+from torchtailor.errors import BudgetError, InputError
 from torchtailor.passes.budget import out_of_reach
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.shard.formulation import Formulation, Optimizer, Space
@@ -19,6 +19,11 @@ def best_candidate(
     capture: Capture, settings: Sequence[Setting], pins: Mapping[str, Dims], optimizer: Optimizer
 ) -> Candidate:
     """`settings` differ only in their meshes and links."""
+    if capture.has_drawn:
+        raise InputError(
+            f"{type(capture.step.model).__name__} draws from Python's or NumPy's generator, and a sharded "
+            "model would repeat one draw for ever. Draw with torch, or outside the model."
+        )
     found: list[Candidate] = []
     budget, time_limit = settings[0].budget, settings[0].time_limit / len(settings)
     with Progress() as progress:

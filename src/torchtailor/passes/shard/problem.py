@@ -26,6 +26,7 @@ from torchtailor.passes.shard.watch import watched
 from torchtailor.passes.twin import wrap_forward
 from torchtailor.profiling.step import Step
 from torchtailor.records.shard import Schedule, Setting
+from torchtailor.trace.generators import Generators
 
 Dims = tuple[int | None, ...]
 
@@ -50,7 +51,10 @@ class Capture:
         call: Call = step.args, step.kwargs
         world = math.prod(setting.mesh)
         whole = whole_batch(call, world) if setting.per_rank_batch else call
+        generators = Generators()
         exported = _export(step, whole, place)
+        self.has_drawn = generators.have_drawn()
+        """From Python's or NumPy's generator. Only planning heeds it: a loader's thread may draw too."""
         self.source = Source(exported, model, *whole, train=step.train)
         key = call_key(model, named_call(model, *call), Modes(step.train, step.autocast))
         self.digest = hashlib.sha256(repr((key, self.source.digest)).encode()).hexdigest()[:32]

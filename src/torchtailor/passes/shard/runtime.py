@@ -2,13 +2,15 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from torchtailor._torch.export import BOOKKEEPING
 from torchtailor._torch.sharding import has_backward_hooks, hook_numbers
 from torchtailor.errors import BudgetError, PlanError
 from torchtailor.graph.export import Exported, signature
@@ -25,13 +27,14 @@ from torchtailor.passes.shard.problem import Capture, Dims, Problem
 from torchtailor.passes.shard.program import build_program
 from torchtailor.passes.shard.weights import placements_of
 from torchtailor.passes.shard.wires import GroupWire
-from torchtailor.passes.twin import twin
-from torchtailor.profiling.step import Loss, Step
-from torchtailor.records.shard import Schedule, ShardRecord
+from torchtailor.passes.twin import twin, wrap_forward
+from torchtailor.profiling.step import Loss, Step, default_loss
+from torchtailor.records.shard import Schedule, Setting, ShardRecord
 
 _MOST_PROGRAMS = 16
 _SEEDS = 2**52  # They travel as doubles.
 _LONGEST_REPLAN = 10.0
+_SETTINGS, _DEEPEST_SETTING = (dict, list, tuple, FunctionType, BuiltinFunctionType), 6
 
 
 class _Prepared(NamedTuple):
@@ -42,17 +45,44 @@ class _Prepared(NamedTuple):
     is_random: bool
 
 
-class Runtime:
+def install(model: nn.Module, plan: ShardRecord, wire: GroupWire, device: Device, loss: Loss) -> None:
+    """Give the model a runtime, and each of its parts too: `generate` calls an encoder by itself."""
+    weights = {id(weight): plan.weights[name] for name, weight in model.named_parameters()}
+    trained = {id(weight) for weight in model.parameters() if weight.requires_grad and plan.after.step.train}
+    # A part may be called while the others hold their gradients.
+    sizes = {key: weight.bytes_per_rank * (1 + (key in trained)) for key, weight in weights.items()}
+    sizes |= {id(buffer): buffer.nbytes for buffer in model.buffers() if buffer.layout is torch.strided}
+    total, for_parts = sum(sizes.values()), dataclasses.replace(plan.setting, loss_only=False)
+    for module in model.modules():
+        own = [id(tensor) for tensor in (*module.parameters(), *module.buffers())]
+        dims = {name: weights[id(weight)].dims for name, weight in module.named_parameters()}
+        elsewhere = plan.after.memory.optimizer + total - sum(sizes.get(key, 0) for key in own)
+        if module is model:
+            wrap_forward(module, _Runtime(plan, plan.setting, dims, elsewhere, wire, device, loss))
+        elif own:
+            wrap_forward(module, _PartRuntime(plan, for_parts, dims, elsewhere, wire, device, default_loss))
+
+
+class _Runtime:
     """A wrapper for the model's `forward`."""
 
-    def __init__(self, plan: ShardRecord, wire: GroupWire, device: Device, loss: Loss) -> None:
-        self._setting, self._schedule, self._wire = plan.setting, plan.schedule, wire
-        self._dims: Mapping[str, Dims] = {name: weight.dims for name, weight in plan.weights.items()}
+    def __init__(
+        self,
+        plan: ShardRecord,
+        setting: Setting,
+        dims: Mapping[str, Dims],
+        elsewhere: int,
+        wire: GroupWire,
+        device: Device,
+        loss: Loss,
+    ) -> None:
+        """`elsewhere` are the bytes of the budget that a call does not see, such as the optimizer's."""
+        self._setting, self._schedule, self._wire = setting, plan.schedule, wire
+        self._dims, self._elsewhere = dims, elsewhere
         self._device, self._loss, self._accumulate = device, loss, plan.after.step.accumulate
-        self._optimizer_bytes = plan.after.memory.optimizer
         self._prepared: list[_Prepared] = []
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Runtime":
         return self  # It holds nothing of any one model.
 
     def __reduce__(self) -> Any:
@@ -94,6 +124,12 @@ class Runtime:
         with borrowed(module):
             vars(module)["forward"] = forward
             bare = twin(module)
+        for inner in bare.modules():
+            wrapped: Any = vars(inner).get("forward")
+            if isinstance(getattr(wrapped, "wrapper", None), _PartRuntime):
+                del inner.forward
+                if wrapped.former:
+                    vars(inner)["forward"] = wrapped.former
         accumulate = self._accumulate if modes.train else 1
         return StepAsCalled(
             bare, *call, modes.train, self._loss, None, accumulate, modes.autocast, self._device
@@ -140,7 +176,7 @@ class Runtime:
         for name, tensor in (*step.model.named_parameters(), *step.model.named_buffers()):
             if tensor.is_meta:
                 raise PlanError(
-                    f"{name!r} is still on `meta`. Pass checkpoint= to `apply`, or use to_empty and load it."
+                    f"{name!r} is still on `meta`. Pass checkpoint= to `apply`, or give it a real model."
                 )
         for tensor in flatten((step.args, step.kwargs)).tensors:
             if isinstance(tensor, DTensor) or (tensor.ndim and tensor.device != self._wire.device):
@@ -149,14 +185,14 @@ class Runtime:
 
     def _planned(self, problem: Problem) -> Schedule:
         setting = self._setting
-        budget = setting.budget and max(setting.budget - self._optimizer_bytes, 1)
+        budget = setting.budget and max(setting.budget - self._elsewhere, 1)
         setting = dataclasses.replace(
             setting, budget=budget, time_limit=min(setting.time_limit, _LONGEST_REPLAN)
         )
         try:
             best = best_candidate(problem.capture, [setting], self._dims, Optimizer())
         except BudgetError as error:
-            minimum = error.minimum + self._optimizer_bytes
+            minimum = error.minimum + self._elsewhere
             raise BudgetError(
                 f"With its weights placed as they are, this model needs {minimum:,} bytes on a rank for "
                 f"{describe_call(problem.step)}, and its budget is {self._setting.budget:,}. "
@@ -166,10 +202,40 @@ class Runtime:
         return best.problem.schedule(best.assignment)
 
 
-def _state(module: nn.Module) -> Hashable:
+class _PartRuntime(_Runtime):
+    """For a module that is called from outside the model's `forward`."""
+
+    def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tensors = flatten((args, kwargs)).tensors
+        if not tensors or any(isinstance(tensor, DTensor) for tensor in tensors):
+            return forward(*args, **kwargs)  # It works on weights alone, as a parametrization does.
+        return super().__call__(module, forward, args, kwargs)
+
+
+def _state(module: nn.Module) -> tuple[Any, ...]:
     """What a graph depends on, beyond what `Exported.matches` compares."""
-    hooks = tuple(
-        (hook_numbers(inner), has_backward_hooks(inner)) for inner in module.modules() if inner is not module
+    inners = tuple(
+        (type(inner), hook_numbers(inner), has_backward_hooks(inner), tuple(_code_and_tables(inner)))
+        for inner in module.modules()
+        if inner is not module
     )
     weights: list[Tensor] = list(module.parameters())
-    return hooks, tuple((getattr(weight, "placements", None), weight.is_meta) for weight in weights)
+    placements = tuple((getattr(weight, "placements", None), weight.is_meta) for weight in weights)
+    return inners, tuple(_code_and_tables(module)), placements
+
+
+def _code_and_tables(module: nn.Module) -> Iterator[Hashable]:
+    """The functions that a module holds, and the settings in its dicts and lists."""
+    for name, value in vars(module).items():
+        if name not in BOOKKEEPING and isinstance(value, _SETTINGS):
+            yield name, _frozen(value, _DEEPEST_SETTING)
+
+
+def _frozen(value: Any, depth: int) -> Hashable:
+    if isinstance(value, (dict, list, tuple)) and depth:
+        return tuple(
+            _frozen(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value)
+        )
+    if isinstance(value, (FunctionType, BuiltinFunctionType)):
+        return value
+    return repr(value) if isinstance(value, (int, float, str)) else None

@@ -38,8 +38,17 @@ def verify_on_ranks(
 ) -> Verification:
     """`sharded` is trained on the way, and `model` is not touched."""
     step = plan.after.step
+    # A plan that was sent to other ranks remembers its loss and optimizer only where it was made.
+    has_loss, has_optimizer = zip(
+        *gathered((loss not in (None, default_loss), optimizer is not None), wire.groups), strict=True
+    )
+    if any(has_loss) and not all(has_loss):
+        raise PlanError("Only some ranks know this plan's loss. Pass it as loss= on every rank.")
+    optimizer = optimizer if all(has_optimizer) else None
     if step.optimizer and not (optimizer or hasattr(torch.optim, step.optimizer)):
-        raise PlanError(f"This plan was made with the optimizer {step.optimizer}. Pass it as optimizer=.")
+        raise PlanError(
+            f"This plan was made with the optimizer {step.optimizer}. Pass it as optimizer= on every rank."
+        )
     autocast = getattr(torch, step.autocast) if step.autocast else None
     trial = Trial(
         step.train,

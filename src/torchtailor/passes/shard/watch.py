@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchtailor._torch.sharding import hook_numbers
+from torchtailor.graph.state import Slot, contents
 from torchtailor.graph.structure import build, flatten
-from torchtailor.trace.generators import Generators
 
 _DATA: Any = Tensor.data
 _REFUSED = {
@@ -23,19 +24,28 @@ _REFUSED = {
 
 def watched(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A wrapper for the model's `forward`. Export adds the module and the line to its errors."""
-    generators = Generators()
-    try:
-        with _Watch():
-            output = forward(*args, **kwargs)
-        has_drawn = generators.have_drawn()
-    finally:
-        generators.restore()
-    if has_drawn:
-        raise NotImplementedError(
-            "it draws from Python's or NumPy's generator, and a sharded model would repeat one draw for "
-            "ever (draw with torch, or outside the model)"
-        )
+    hooks, before = _hooks(module), contents(module)
+    with _Watch():
+        output = forward(*args, **kwargs)
+    if _hooks(module) != hooks:
+        _reset_flags(module, before)
     return _without_bare_weights(output)
+
+
+def _hooks(model: nn.Module) -> list[tuple[int, ...]]:
+    return [hook_numbers(module) for module in model.modules()]
+
+
+def _reset_flags(model: nn.Module, before: dict[Slot, Any]) -> None:
+    """Hooks that a forward pass installs end with the export, so its note that they are there must too.
+
+    transformers collects hidden states and router logits that way.
+    """
+    for slot, value in contents(model).items():
+        if value is True and slot not in before:
+            del slot.table(model)[slot.attribute]
+        elif value is True and not isinstance(before[slot], Tensor):
+            slot.table(model)[slot.attribute] = before[slot]
 
 
 def _without_bare_weights(output: Any) -> Any:
