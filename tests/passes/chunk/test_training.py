@@ -66,6 +66,22 @@ def test_a_chunked_head_serves_smaller_batches_without_a_new_plan(name, monkeypa
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("verb", [tt.chunk, tt.fit])
+def test_logits_stay_chunked_when_they_shrink_and_other_inputs_do_not(verb):
+    def translate(m, source, labels):
+        hidden = m.embed(labels) + source.mean(1, keepdim=True)
+        return LOSSES["mean"](m.head(hidden), labels)
+
+    model = Function(translate, embed=nn.Embedding(999, 8), head=nn.Linear(8, 999))
+    source, labels = torch.randn(2, 300, 8), torch.randint(999, (2, 100))
+    budget = share_of(0.3, model, (source, labels), train=True)
+    fitted = verb(model, (source[:, :256].clone(), labels), train=True, budget=budget).apply(model)
+    for sources, targets in [(256, 70), (256, 40), (256, 1), (300, 100), (299, 70)]:
+        args = source[:, :sources].clone(), labels[:, :targets].clone()
+        assert real_peak(fitted, args, train=True) <= budget
+        torch.testing.assert_close(*(gradients(model, each(*args)) for each in (fitted, model)))
+
+
 def test_a_loss_is_not_computed_twice_unless_backward_runs_twice():
     model, args = language_model(LOSSES["mean"])
     plan = planned(model, args, share=0.3)

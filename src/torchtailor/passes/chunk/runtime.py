@@ -24,7 +24,7 @@ from torchtailor.passes.chunk.owners import Owners
 from torchtailor.passes.chunk.program import Program
 from torchtailor.passes.chunk.regions import rebuilt
 from torchtailor.passes.chunk.savings import Savings
-from torchtailor.passes.chunk.shrinking import left_over, serves_smaller_calls, shrunk_regions
+from torchtailor.passes.chunk.shrinking import found_again, left_over, serves_smaller_calls
 from torchtailor.passes.chunk.survey import Outline, Survey, flatten_call, survey_call
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.switchboard import Wrappers, bare, is_guarded, wrapped
@@ -130,12 +130,13 @@ class Chunked:
             raise PlanError(f"{self._name(module)} cannot be chunked as it is now. {error}") from None
         scene, regions, overshoot = captured.scene, recipe.regions, 0
         if scene.digest != recipe.graph and train:
-            savings = Savings(scene, scratch_of(scene, self.device, request.modes.autocast), self.device)
-            share = request.arguments.nbytes / max(recipe.input_bytes, 1)
-            if self.shrinks and share < 1:
-                regions, overshoot = shrunk_regions(savings, recipe, share)
+            scratch = scratch_of(scene, self.device, request.modes.autocast)
+            if self.shrinks and not is_planned:
+                savings = Savings(scene, scratch, self.device, within=recipe.regions[0].modules)
+                share = request.arguments.nbytes / max(recipe.input_bytes, 1)
+                regions, overshoot = found_again(savings, recipe, share)
             else:
-                loops = savings.loops(recipe.threshold, recipe.allowance)
+                loops = Savings(scene, scratch, self.device).loops(recipe.threshold, recipe.allowance)
                 regions, overshoot = loops.regions, left_over(loops, recipe) * is_planned
         elif scene.digest != recipe.graph:
             regions, overshoot = _inference_regions(surveyed(), captured, allowance, recipe.opaque)

@@ -1,11 +1,12 @@
 """The loops for one graph in training: each swallows a group of large tensors, which autograd would keep."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
+from torchtailor.graph.origin import module_path
 from torchtailor.hardware.devices import Device
 from torchtailor.passes.chunk.loop import Cutting, Item, Loop
 from torchtailor.passes.chunk.regions import Candidate, candidates, even_step, overhead, plain_run
@@ -39,15 +40,25 @@ def saved_by(regions: Sequence[Region]) -> int:
 
 
 class Savings:
-    def __init__(self, scene: Scene, scratch: Mapping[Node, int], device: Device) -> None:
-        """`scratch` counts, since an op such as cross-entropy or attention keeps tensors of its own."""
+    def __init__(
+        self, scene: Scene, scratch: Mapping[Node, int], device: Device, within: Collection[str] | None = None
+    ) -> None:
+        """`scratch` counts, since an op such as cross-entropy or attention keeps tensors of its own.
+
+        Only the tensors of the modules `within` count as large.
+        """
         self._scene, self._scratch, self._device = scene, scratch, device
+        self._eligible = {node for node in scene.nodes if within is None or module_path(node) in within}
+
+    def thresholds(self) -> list[int]:
+        """All that make a difference, the highest first."""
+        return sorted({self._size(node) for node in self._eligible} - {0}, reverse=True)
 
     def loops(self, threshold: int, piece_bytes: int) -> Loops:
         """Over all the tensors of `threshold` bytes or more that can be cut."""
         items: tuple[Item, ...] = tuple(self._scene.nodes)
         regions, pieces = [], []
-        large = {node for node in self._scene.nodes if self._size(node) >= threshold} - self._scene.barriers
+        large = {node for node in self._eligible if self._size(node) >= threshold} - self._scene.barriers
         for node in sorted(
             (node for node in self._scene.nodes if node in large), key=lambda n: -self._size(n)
         ):
@@ -74,7 +85,8 @@ class Savings:
         position = {items[i]: i for i in run}
 
         def is_large(node: Node) -> bool:
-            return self._scene.nbytes.get(self._maker(node), 0) >= threshold
+            maker = self._maker(node)
+            return maker in self._eligible and self._scene.nbytes.get(maker, 0) >= threshold
 
         linked: list[Node] = [items[index]]  # type: ignore[list-item]
         for node in linked:
