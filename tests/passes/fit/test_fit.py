@@ -177,6 +177,13 @@ def test_an_error_says_what_would_fit():
     assert next(model.parameters()).dtype == torch.float32
 
 
+def test_an_empty_batch_gets_an_error_with_a_minimum():
+    model, x = nn.Linear(16, 16), torch.randn(0, 16)
+    with pytest.raises(tt.BudgetError) as caught:
+        tt.fit(model, x, train=True, budget=1)
+    assert_keeps_its_promise(tt.fit(model, x, train=True, budget=caught.value.minimum), model, (x,), {})
+
+
 @slow
 def test_an_error_names_loss_only():
     with pytest.raises(tt.BudgetError, match="loss_only=True: about"):

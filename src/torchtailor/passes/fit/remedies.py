@@ -33,7 +33,7 @@ class Remedies:
         self._step, self._limit, self._best = step, limit, best
         self._progress, self._loss_only = progress, loss_only
         first = next((t for t in flatten((step.args, step.kwargs)).tensors if t.dim()), None)
-        self._batch = 1 if first is None else len(first)
+        self._batch = 1 if first is None else max(len(first), 1)
 
     def lines(self) -> list[str]:
         found: list[Remedy] = []
