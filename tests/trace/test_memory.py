@@ -274,6 +274,16 @@ def test_sparse_gradients():
     assert any("sparse kernels" in assumption for assumption in profile.assumptions)
 
 
+@pytest.mark.parametrize("accumulate", [2, 5])
+def test_sparse_gradients_grow_with_each_micro_batch(accumulate):
+    model = Custom(
+        lambda self, ids: self.table(ids + self.shift.add_(1)), table=nn.Embedding(8300, 8, sparse=True)
+    )
+    model.register_buffer("shift", torch.tensor(0))
+    ids = torch.arange(0, 8192, 16)
+    assert_true_peak(model, ids, train=True, loss=lambda output: output.square().sum(), accumulate=accumulate)
+
+
 def test_a_sparse_product_counts_its_stored_elements():
     model = Custom(lambda self, links, x: torch.sparse.mm(links, self.layer(x)), layer=nn.Linear(8, 8))
     profile = tt.estimate(model, (torch.eye(16).to_sparse(), torch.randn(16, 8)), train=True)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from torchtailor._torch.autograd import has_gradient_hooks
 from torchtailor._torch.dispatch import overriding, tap_is_invisible
+from torchtailor._torch.storage import dense_parts, sparse_coo
 from torchtailor.errors import InputError, TraceError
 from torchtailor.ops.call import tensors_in
 from torchtailor.profiling.gpu_memory import place_on_gpu, state_on_host
@@ -205,6 +206,7 @@ class _GhostStep:
             self._stand_ins.replace_in_optimizer(optimizer)
         self._saved = self._micro_batch()
         if self._step.accumulate > 1:
+            self._grow_sparse_gradients(self._step.accumulate - 1)
             with self._repeated(self._step.accumulate - 1):
                 self._micro_batch()
         if optimizer is not None:
@@ -215,6 +217,15 @@ class _GhostStep:
             for block in recorder.blocks_of(state_on_host(optimizer, self._step.device)):
                 block.nbytes = 0
         return optimizer
+
+    def _grow_sparse_gradients(self, micro_batches: int) -> None:
+        """Each micro-batch adds its own entries, and the one to be run stands for the last."""
+        for weight in _materialised(self._step.model.parameters()) if micro_batches > 1 else ():
+            if weight.grad is not None and weight.grad.is_sparse:
+                indices, entries = dense_parts(weight.grad)
+                count = micro_batches * len(entries)
+                parts = indices.new_empty(len(indices), count), entries.new_empty(count, *entries.shape[1:])
+                weight.grad = sparse_coo(*parts, weight.shape, coalesced=False)
 
     @contextlib.contextmanager
     def _in_optimizer(self) -> Iterator[None]:

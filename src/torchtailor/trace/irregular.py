@@ -67,6 +67,10 @@ def run_sparse(reader: Reader, call: Call) -> Any:
     sparse = [tensor for tensor in call.inputs if not is_regular(tensor)]
     if not returns_tensors(call.op) and not traits.written:  # such as `is_coalesced`
         return call.op(*call.args, **call.kwargs)
+    if call.op is torch.ops.aten.add_.Tensor and len(sparse) == 2 and call[0].is_sparse:
+        # It moves to new memory, with room for the entries of both.
+        call[0].data = run_sparse(reader, replace(call, op=torch.ops.aten.add.Tensor))
+        return call[0]
     if traits.written:
         targets = [tensor for position in traits.written for tensor in tensors_in(call[position])]
         reader.assume("Scratch memory inside sparse kernels is left out.")

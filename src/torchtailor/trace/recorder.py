@@ -133,6 +133,8 @@ class Recorder:
             *kwargs,
         )
         call = Call(op, args, kwargs, backend=self.device.backend, device=self.device)
+        # A write to a sparse tensor replaces its parts, and needs the old ones until it is done.
+        former = [dense_parts(tensor) for tensor in inputs if tensor.is_sparse] if traits.written else None
         try:
             call, result = self._run(call, inputs, key)
             call.result = result
@@ -151,6 +153,7 @@ class Recorder:
             self.ledger.borrow(facts.counts.workspace, scope, len(self.ops))
             events += 1
         self.ops.append(TracedOp(facts, scope, phase, events))
+        del former
         return _returned(result, call, args, traits.written)
 
     def _follow(self, node: Any) -> None:
