@@ -64,6 +64,7 @@ def main() -> None:
             empty = build()
         model = plan.apply(empty, mesh, checkpoint=options.checkpoint)  # No rank holds a whole weight.
     else:
+        torch.manual_seed(0)
         model = plan.apply(build(), mesh)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+import train_sharded
 from torch import nn
 
 from support import random_sharding as drawn
@@ -120,4 +122,13 @@ def test_the_example_trains_and_resumes(tmp_path):
     script = Path(__file__).parents[3] / "examples" / "train_sharded.py"
     runs = [torchrun(str(script), "--checkpoint", str(tmp_path / "weights")) for _ in range(2)]
     first, second = ([float(loss) for loss in re.findall(r"loss ([\d.]+)", run)] for run in runs)
-    assert second[0] < first[0] - 0.5
+    torch.manual_seed(0)
+    model, alone = train_sharded.build(), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for step in [*range(10), 0]:
+        alone.append(loss := model(*train_sharded.batch(step)))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [*first, second[0]] == pytest.approx([loss.item() for loss in alone], abs=2e-3)
+    assert second[0] < first[0]
