@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchtailor.errors import InputError
@@ -20,4 +21,13 @@ def copy_call(args: Any, kwargs: Any) -> Call:
 
 
 def copy_tensor(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    """With the same strides, which `clone` drops for a slice or an expansion: a plan is for one layout."""
+    source = tensor.detach()
+    if type(source) is Tensor and source.layout is torch.strided and not source.is_nested and source.numel():
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True)
+        )
+        if span != source.numel():
+            copy = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride())
+            return copy.detach().requires_grad_(tensor.requires_grad)
+    return source.clone().requires_grad_(tensor.requires_grad)

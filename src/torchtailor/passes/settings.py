@@ -12,7 +12,9 @@ def switches(model: nn.Module) -> Iterator[str]:
 
     Each is named without its module, and an empty name ends a module.
     """
-    configurations = {id(found): found for m in model.modules() if (found := vars(m).get("config"))}
+    configurations = {
+        id(vars(m)["config"]): vars(m)["config"] for m in model.modules() if "config" in vars(m)
+    }
     for holder in (*model.modules(), *configurations.values()):
         for name, value in getattr(holder, "__dict__", {}).items():
             if value is True and name != "training" and name[0] != "_":

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchtailor._torch.module_tables import TENSOR_TABLES, plain_state, rebind_compiled
+from torchtailor.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
 Wrapper = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -32,6 +33,17 @@ def twin(model: Model) -> Model:
     for module in originals:
         rebind_compiled(twins[id(module)])
     return cast(Model, twins.get(id(model), model))
+
+
+def require_own_twin(model: nn.Module) -> None:
+    """Raise an `InputError` if wrapping or running a twin would change `model` itself."""
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("A TorchScript model cannot be given another forward. Pass the original nn.Module.")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"{name!r} belongs to a lazy module, and has no shape yet. Call the model once first."
+            )
 
 
 def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:

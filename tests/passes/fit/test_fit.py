@@ -177,6 +177,26 @@ def test_an_error_says_what_would_fit():
     assert next(model.parameters()).dtype == torch.float32
 
 
+@pytest.mark.parametrize("verb", [tt.checkpoint, tt.chunk, tt.fit])
+def test_lazy_and_scripted_models_are_refused_and_stay_as_they_were(verb):
+    lazy, x = nn.Sequential(nn.LazyLinear(8), nn.Tanh()), torch.randn(4, 3)
+    with pytest.raises(tt.TailorError, match="Call the model once"):
+        verb(lazy, x, train=True, budget="min")
+    assert lazy(x).shape == (4, 8)
+    verb(lazy, x, train=True, budget="min").verify(lazy, x)
+    with pytest.raises(tt.TailorError, match="TorchScript"):
+        verb(torch.jit.script(lazy), x, train=True, budget="min")
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:1].clone().expand(256, 16), lambda x: x[::2]])
+def test_verify_runs_the_plan_itself_on_expanded_and_sliced_inputs(view, monkeypatch):
+    model, (x,), _ = residual_stack(2)
+    model.config, x = torch.zeros(2), view(x)  # not every `config` holds settings
+    plan = tt.checkpoint(model, x, train=True, budget="min")
+    monkeypatch.setattr("torchtailor.passes.guard._Guard._plan", None)
+    assert plan.verify(model, x).peak <= plan.terms.budget
+
+
 def test_an_empty_batch_gets_an_error_with_a_minimum():
     model, x = nn.Linear(16, 16), torch.randn(0, 16)
     with pytest.raises(tt.BudgetError) as caught:

@@ -11,6 +11,7 @@ from torchtailor.hardware.devices import DeviceLike
 from torchtailor.passes.budget import limit_of, terms_of
 from torchtailor.passes.chunk.plan import ChunkPlan, search
 from torchtailor.passes.fingerprint import fingerprint
+from torchtailor.passes.twin import require_own_twin
 from torchtailor.profiling.step import Loss, OptimizerFactory, make_step
 from torchtailor.profiling.summary import summarise
 
@@ -45,6 +46,7 @@ def chunk(
     step = make_step(model, args, kwargs, train=train, device=device, **options)
     if loss_only and not train:
         raise InputError("loss_only describes a training step. Add train=True.")
+    require_own_twin(model)
     limit, loss_only = limit_of(budget, step), bool(loss_only)
     before, after = search(step, limit, loss_only=loss_only)
     profile = summarise(before.trace)
