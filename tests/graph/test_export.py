@@ -209,7 +209,7 @@ def test_real_models_match_and_all_their_ops_have_rules(name):
     assert type(got) is type(wanted)
     torch.testing.assert_close(tensors_of(got), tensors_of(wanted))
     graphs = [exported.graph_module]
-    if SLOW and name != "whisper":  # Its layer drop branches on a random number.
+    if SLOW:
         graphs.append(export(model, args, kwargs, train=True).graph_module)
     nodes = [node for graph in graphs for part in graph.modules() for node in part.graph.nodes]
     assert {n.target for n in nodes if isinstance(n.target, Op) and not DIMENSIONS.find(n.target)} == set()
@@ -258,3 +258,30 @@ def test_control_flow_and_sizes_that_depend_on_values():
     exported = export(model, torch.ones(3))
     for x in (torch.tensor([1.0, 2, -1]), torch.tensor([1.0, -2, -1])):
         assert torch.equal(exported.run(model, x), (x.sin() if x.sum() > 0 else x.cos()) + x[x > 0].sum())
+
+
+def test_writes_through_data_are_in_the_graph():
+    def forward(m, x):
+        hidden = x * 2
+        hidden.data.clamp_(max=1)
+        m.mean.data.add_(hidden.mean())
+        return hidden + m.mean
+
+    model, x = Function(forward), torch.arange(4.0)
+    model.register_buffer("mean", torch.zeros(()))
+    original, exported = copy.deepcopy(model), export(model, x)
+    for _ in range(2):
+        torch.testing.assert_close(exported.run(model, x), original(x))
+
+
+@pytest.mark.parametrize(
+    ("effect", "message"),
+    [
+        (lambda m, x: x.register_hook(torch.neg), "gradient hook"),
+        (lambda m, x: setattr(x, "data", x + 1), "assign to `.data`"),
+    ],
+)
+def test_effects_that_a_graph_would_lose_are_refused(effect, message):
+    model = Function(lambda m, x: (effect(m, hidden := x * 2), hidden)[1])
+    with pytest.raises(ExportError, match=message):
+        export(model, torch.ones(3, requires_grad=True), train=True)

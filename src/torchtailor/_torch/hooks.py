@@ -18,6 +18,14 @@ def is_hooked(module: nn.Module) -> bool:
     return any(_tables(module))
 
 
+def hook_numbers(module: nn.Module) -> tuple[int, ...]:
+    return (*module._forward_pre_hooks, *module._forward_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def drop_hooks(module: nn.Module) -> None:
     for table in _tables(module):
         table.clear()

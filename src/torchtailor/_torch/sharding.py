@@ -41,14 +41,6 @@ def hollowed(module: nn.Module) -> Callable[[Callable[[], Any]], Any]:
     return functools.partial(nn.Module.__call__, module)
 
 
-def hook_numbers(module: nn.Module) -> tuple[int, ...]:
-    return (*module._forward_pre_hooks, *module._forward_hooks)
-
-
-def has_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
-
-
 def buffer_initialiser(model: nn.Module, path: str) -> Callable[[nn.Module], object] | None:
     """How the nearest transformers model around a module fills that module's tensors."""
     names = path.split(".")

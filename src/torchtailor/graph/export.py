@@ -17,6 +17,7 @@ from torchtailor.errors import TraceError
 from torchtailor.graph.origin import Locator, origin, user_line
 from torchtailor.graph.state import MISSING, Slot, borrowed, contents, model_tensors, settings
 from torchtailor.graph.structure import Constant, Flat, Structure, build, flatten
+from torchtailor.graph.watch import watching
 
 Keywords = Mapping[str, Any] | None
 
@@ -202,7 +203,8 @@ class _Capture:
                 slot.table(self.model)[slot.attribute] = twins[id(tensor)]
             old = contents(self.model)
             try:
-                output = self.function(*args, **dict(keywords))
+                with watching(self.model, old):
+                    output = self.function(*args, **dict(keywords))
             except Exception as error:
                 private.drop_partial_graph(error)
                 raise self._explain(error) from error

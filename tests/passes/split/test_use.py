@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import random
 import weakref
 
 import pytest
@@ -182,3 +183,12 @@ def test_errors_name_the_cause():
         tt.split(model, (x, x[0]), backend="cuda:99").apply(model)
     with pytest.raises(InputError, match=r"no op 'aten\.lineer'"):
         tt.split(model, (x, x[0]), supports=["aten.lineer"])
+
+
+def test_a_draw_from_pythons_generator_is_not_frozen():
+    class Sometimes(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if random.random() < 0.99 else x
+
+    with pytest.raises(tt.TailorError, match="Python's or NumPy's generator"):
+        tt.split(Sometimes(4, 4), torch.ones(2, 4), supports=lambda node: True)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchtailor._torch.autograd import has_gradient_hooks
-from torchtailor._torch.sharding import has_backward_hooks, own_tables
+from torchtailor._torch.hooks import has_backward_hooks
+from torchtailor._torch.sharding import own_tables
 from torchtailor._torch.storage import is_wrapper
 from torchtailor.errors import InputError
 from torchtailor.graph.state import model_tensors

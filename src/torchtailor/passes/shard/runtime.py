@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtailor._torch.export import BOOKKEEPING
-from torchtailor._torch.sharding import has_backward_hooks, hook_numbers
+from torchtailor._torch.hooks import has_backward_hooks, hook_numbers
 from torchtailor.errors import BudgetError, PlanError
 from torchtailor.graph.export import Exported, signature
 from torchtailor.graph.state import borrowed

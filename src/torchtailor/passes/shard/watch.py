@@ -1,4 +1,4 @@
-"""Watches a forward pass while it is exported, for what a graph would silently lose."""
+"""What a forward pass may not do, or must do otherwise, to be sharded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,45 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchtailor._torch.sharding import hook_numbers
-from torchtailor.graph.state import Slot, contents
 from torchtailor.graph.structure import build, flatten
 
-_DATA: Any = Tensor.data
-_REFUSED = {
-    Tensor.register_hook: "a sharded model would not call this gradient hook",
-    _DATA.__set__: "a sharded model cannot assign to `.data` (write to it with `.data.copy_`)",
-    **dict.fromkeys(
-        (torch.autograd.grad, torch.autograd.backward, Tensor.backward),
-        "a sharded model cannot take gradients inside its forward pass",
-    ),
-}
+_TAKING_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 def watched(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A wrapper for the model's `forward`. Export adds the module and the line to its errors."""
-    hooks, before = _hooks(module), contents(module)
-    with _Watch():
-        output = forward(*args, **kwargs)
-    if _hooks(module) != hooks:
-        _reset_flags(module, before)
-    return _without_bare_weights(output)
-
-
-def _hooks(model: nn.Module) -> list[tuple[int, ...]]:
-    return [hook_numbers(module) for module in model.modules()]
-
-
-def _reset_flags(model: nn.Module, before: dict[Slot, Any]) -> None:
-    """Hooks that a forward pass installs end with the export, so its note that they are there must too.
-
-    transformers collects hidden states and router logits that way.
-    """
-    for slot, value in contents(model).items():
-        if value is True and slot not in before:
-            del slot.table(model)[slot.attribute]
-        elif value is True and not isinstance(before[slot], Tensor):
-            slot.table(model)[slot.attribute] = before[slot]
+    with _WithoutGradients():
+        return _without_bare_weights(forward(*args, **kwargs))
 
 
 def _without_bare_weights(output: Any) -> Any:
@@ -56,31 +26,8 @@ def _without_bare_weights(output: Any) -> Any:
     return build(structure, [t.view(t.shape) if isinstance(t, nn.Parameter) else t for t in tensors])[0]
 
 
-class _Watch(TorchFunctionMode):
-    """Refuses some calls, keeps `.data`, and answers LayerDrop's `if torch.rand([]) < 0`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._draw: Tensor | None = None
-        self._false: Tensor | None = None
-
+class _WithoutGradients(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _REFUSED:
-            raise NotImplementedError(_REFUSED[function])
-        if function == _DATA.__get__:  # Export would take it for a constant, and lose writes to it.
-            return torch.ops.aten.data.default(args[0])
-        if function is Tensor.__bool__ and args[0] is self._false:
-            return False
-        result = function(*args, **kwargs or {})
-        if function is torch.rand:
-            self._draw = result
-        elif args and args[0] is self._draw:
-            is_never = function in (Tensor.lt, Tensor.__lt__) and _is_zero(args[-1])
-            self._draw, self._false = (self._draw, result) if is_never else (None, None)
-        elif args and args[0] is self._false:
-            self._false = None  # It may have been written to.
-        return result
-
-
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, (int, float)) and value == 0
+        if function in _TAKING_GRADIENTS:
+            raise NotImplementedError("a sharded model cannot take gradients inside its forward pass")
+        return function(*args, **kwargs or {})

@@ -13,10 +13,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from torchtailor._torch.splitting import drop_export_checks, generate_code
-from torchtailor.graph.export import Exported, export
+from torchtailor.graph.export import Exported, ExportError, export
 from torchtailor.graph.structure import flatten
 from torchtailor.passes.calls import Call
 from torchtailor.passes.twin import twin
+from torchtailor.profiling.isolation import random_state_kept
 from torchtailor.profiling.step import make_step
 
 # What differs between two captures of one model.
@@ -77,9 +78,20 @@ def capture(model: nn.Module, call: Call, *, gradients: bool) -> Source:
         drop_export_checks(model)
         return Source(model, call, model, None)
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), _without_autocast():
-        exported = export(model, *call)
+        exported = _export(model, call)
     _attach_weights(exported, model)
     return Source(model, call, exported.graph_module, exported)
+
+
+def _export(model: nn.Module, call: Call) -> Exported:
+    with random_state_kept() as has_drawn:
+        exported = export(model, *call)
+        if has_drawn():
+            raise ExportError(
+                f"Cannot split {type(model).__name__}: it draws from Python's or NumPy's generator, and a "
+                "graph would keep one outcome. Draw with torch, or call eval() if only training draws."
+            )
+    return exported
 
 
 def placeholder_values(graph_module: GraphModule, args: Any, kwargs: Any) -> list[Any]:

@@ -1,0 +1,70 @@
+"""Watches a forward pass while it is exported, for what a graph would silently lose."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchtailor._torch.hooks import hook_numbers
+from torchtailor.graph.state import Slot, contents
+
+_DATA: Any = Tensor.data
+_REFUSED = {
+    Tensor.register_hook: "a graph would not call this gradient hook",
+    _DATA.__set__: "a graph cannot assign to `.data` (write to it with `.data.copy_`)",
+}
+
+
+@contextlib.contextmanager
+def watching(model: nn.Module, before: dict[Slot, Any]) -> Iterator[None]:
+    """`before` are the model's `contents`."""
+    hooks = list(map(hook_numbers, model.modules()))
+    with _Watch():
+        yield
+    if list(map(hook_numbers, model.modules())) != hooks:
+        _reset_flags(model, before)
+
+
+def _reset_flags(model: nn.Module, before: dict[Slot, Any]) -> None:
+    """Hooks that a forward pass installs end with the export, so its note that they are there must too.
+
+    transformers collects hidden states and router logits that way.
+    """
+    for slot, value in contents(model).items():
+        if value is True and slot not in before:
+            del slot.table(model)[slot.attribute]
+        elif value is True and not isinstance(before[slot], Tensor):
+            slot.table(model)[slot.attribute] = before[slot]
+
+
+class _Watch(TorchFunctionMode):
+    """Refuses some calls, keeps `.data`, and answers LayerDrop's `if torch.rand([]) < 0`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draw: Tensor | None = None
+        self._false: Tensor | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _REFUSED:
+            raise NotImplementedError(_REFUSED[function])
+        if function == _DATA.__get__:  # Export would take it for a constant, and lose writes to it.
+            return torch.ops.aten.data.default(args[0])
+        if function is Tensor.__bool__ and args[0] is self._false:
+            return False
+        result = function(*args, **kwargs or {})
+        if function is torch.rand:
+            self._draw = result
+        elif args and args[0] is self._draw:
+            is_never = function in (Tensor.lt, Tensor.__lt__) and _is_zero(args[-1])
+            self._draw, self._false = (self._draw, result) if is_never else (None, None)
+        elif args and args[0] is self._false:
+            self._false = None  # It may have been written to.
+        return result
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, (int, float)) and value == 0
