@@ -109,3 +109,10 @@ def test_a_loss_that_cancels_to_rounding_noise_is_no_difference():
     model, x = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64)), torch.randn(256, 16)
     reordered = altered(model, 0, lambda module, forward, args, kwargs: forward(*args) / 3 * 3)
     assert verify(model, reordered, x, None, Trial(train=True)).output_error > 0
+
+
+def test_micro_batches_add_to_one_gradient_of_an_input():
+    model, x = nn.Linear(16, 4), torch.randn(512, 16, requires_grad=True)
+    options = {"train": True, "accumulate": 4}
+    peak = verify(model, twin(model), x, None, Trial(**options)).peak
+    assert peak == pytest.approx(real_peak(model, x, **options), rel=0.01)

@@ -145,7 +145,9 @@ def real_peak(runner: nn.Module, owner: nn.Module, args: Any, kwargs: Any, trial
 
     def renewed(flat: Flat) -> Any:
         """What the step replaces, such as a cache's keys, is made where the allocator can see it freed."""
-        pairs = zip(flat.tensors, is_replaced, strict=True)
+        # The micro-batches are of the same inputs, so each input has one gradient.
+        same = zip(flat.tensors, measured[0].tensors, strict=True)
+        pairs = zip((first if first.requires_grad else own for own, first in same), is_replaced, strict=True)
         return build(flat.structure, [copy_tensor(t) if replaced else t for t, replaced in pairs])[0]
 
     measured = [flatten(copy_call(args, kwargs)) for _ in range(trial.accumulate)]
