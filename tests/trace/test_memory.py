@@ -127,6 +127,18 @@ def test_an_optimizer_from_a_function(flavour):
     )
 
 
+def test_lists_of_tensors_that_repeat_a_few_layouts():
+    def forward(self, *tensors):
+        scaled = torch._foreach_mul(list(tensors), [2, 2, 0.5, 2, 2])
+        return torch._foreach_norm(torch._foreach_add(scaled, 1.0)), scaled
+
+    whole, wide = torch.ones(64, 32, dtype=torch.long), torch.ones(128, 64)
+    tensors = whole, wide, whole.clone(), wide.T, wide.clone()
+    profile = tt.estimate(Custom(forward), tensors)
+    assert profile.ops[0].output_shapes == tuple(tensor.shape for tensor in tensors)
+    assert_true_peak(Custom(forward), tensors)
+
+
 def test_an_unused_weight_has_no_gradient_and_no_state():
     model = Custom(lambda self, x: self.used(x), used=mlp(), unused=nn.Linear(512, 512))
     assert_true_peak(model, torch.randn(4, 64), train=True, optimizer=torch.optim.Adam)

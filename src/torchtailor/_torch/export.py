@@ -89,6 +89,7 @@ def watch_tracer(
             return forward(*args, **kwargs)
 
     tracer.create_node, tracer.call_module = create_node, call_module
+    tracer.record_stack_traces = False  # they take a seventh of an export, and `on_node` can note the line
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """What an op would return and write, found without its data."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,12 +71,35 @@ def infer(call: Call) -> Outcome:
     _check_dtypes(call)
     meta_call = with_device(map_inputs(call, on_meta), "meta")
     try:
-        return _outcome(call, meta_call, meta_result(meta_call), probed=False)
+        return _outcome(call, meta_call, _result_on_meta(meta_call), probed=False)
     except Exception as error:
         is_missing = isinstance(error, NotImplementedError) or any(m in str(error) for m in _NO_META_KERNEL)
         if traits_of(call.op).reads_values or not (is_missing or _reads_meta_data(call, error)):
             raise
     return _probe(call)
+
+
+def _result_on_meta(call: Call) -> Any:
+    """An optimizer's lists have an entry for each weight, and only a few that differ. Those are tried."""
+    lists = {at: arg for at, arg in enumerate(call.args) if isinstance(arg, list)}
+    others = tensors_in([*(arg for arg in call.args if not isinstance(arg, list)), *call.kwargs.values()])
+    is_by_entry = "._foreach_" in traits_of(call.op).name and len(set(map(len, lists.values()))) == 1
+    if not is_by_entry or any(tensor.dim() for tensor in others):
+        return meta_result(call)
+    keys = [tuple(map(_likeness, row)) for row in zip(*lists.values(), strict=True)]
+    samples = {key: index for index, key in enumerate(keys)}
+    args = (
+        [arg[index] for index in samples.values()] if at in lists else arg for at, arg in enumerate(call.args)
+    )
+    result = meta_result(replace(call, args=tuple(args)))
+    if not result:
+        return result
+    layouts = dict(zip(samples, map(Layout.of, result), strict=True))
+    return [layouts[key].on_meta() for key in keys]
+
+
+def _likeness(entry: Any) -> Hashable:
+    return Layout.of(entry) if isinstance(entry, Tensor) else (type(entry), entry)
 
 
 def _check_dtypes(call: Call) -> None:

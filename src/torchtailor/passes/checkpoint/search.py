@@ -34,6 +34,7 @@ _BLOCKS, _PARTS = _Depth((0,)), _Depth((1,))
 _DEEPER = (_PARTS, _Depth((0, 1), only_light=True), _Depth((0, 1)), _Depth((0, 1, 2)))
 # They each cost a trace, and pay only in this lowest share of what the blocks alone can span.
 _TIGHT = 0.15
+_FREED_BY_DEPTH, _WORTH_THE_TRACES = 0.3, 0.02
 _MOST_PROPOSALS = 6
 _NEGLIGIBLE = 0.005
 _TRADE_OFFS = (0.75, 0.5, 0.3, 0.15, 0.0)
@@ -136,7 +137,7 @@ class Checkpointer:
         if limit < self.sure_to_need:
             return None
         chain, lowest = self._chain(deep=False)
-        if limit < lowest + _TIGHT * (self._peak - lowest):
+        if limit < lowest + _TIGHT * (self._peak - lowest) and self._may_gain_by_depth(chain, limit):
             chain, lowest = self._deepest_chain()
         negligible = _NEGLIGIBLE * (self._peak - lowest)
         bound, best, held, misses = limit - self._room(limit), None, 0, 0
@@ -158,6 +159,15 @@ class Checkpointer:
             if best and bound < held + 2 * negligible:
                 break
         return best
+
+    def _may_gain_by_depth(self, chain: Chain, limit: int) -> bool:
+        """Deeper options free part of one block's memory. Is that worth anything to the blocks' own plan?"""
+        bound = limit - self._room(limit)
+        freed = _FREED_BY_DEPTH * max((stage.backward_kept for stage in self._plain[1:-1]), default=0)
+        tight, roomy = chain.fastest(bound), chain.fastest(int(bound + freed))
+        if tight is None or roomy is None:
+            return True
+        return self._added_seconds(tight) - self._added_seconds(roomy) > _WORTH_THE_TRACES * self.seconds
 
     @functools.cached_property
     def _lowest(self) -> Solution:

@@ -45,7 +45,7 @@ def chunk(
     options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
     step = make_step(model, args, kwargs, train=train, device=device, **options)
     if loss_only and not train:
-        raise InputError("loss_only describes a training step. Add train=True.")
+        raise InputError("loss_only describes a training step. Add train=True (--train).")
     require_own_twin(model)
     limit, loss_only = limit_of(budget, step), bool(loss_only)
     before, after = search(step, limit, loss_only=loss_only)

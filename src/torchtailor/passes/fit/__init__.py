@@ -53,7 +53,7 @@ def fit(
     options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
     step = make_step(model, args, kwargs, train=train, device=device, **options)
     if loss_only and not train:
-        raise InputError("loss_only describes a training step. Add train=True.")
+        raise InputError("loss_only describes a training step. Add train=True (--train).")
     if mesh is not None:
         from torchtailor.passes.shard import plan_step  # it imports torch.distributed, which is slow
 

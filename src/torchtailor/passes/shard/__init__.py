@@ -101,7 +101,7 @@ def plan_step(
     if not isinstance(time_limit, numbers.Real) or not 0 < time_limit < math.inf:
         raise InputError(f"time_limit must be a positive number of seconds, not {time_limit!r:.80}.")
     if loss_only and not step.train:
-        raise InputError("loss_only describes a training step. Add train=True.")
+        raise InputError("loss_only describes a training step. Add train=True (--train).")
     require_plain(step.model)
     network, pins, limit = (
         network_of(step.device, links),
