@@ -92,7 +92,8 @@ def test_a_saved_plan_applies_in_another_process(fitted_gpt, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "build"), [("checkpoint", residual_stack), ("fit", small_gpt)])
-def test_the_first_files_still_apply(kind, build):
+def test_the_first_files_still_apply(kind, build, monkeypatch):
+    monkeypatch.setattr("torchtailor.passes.guard._Guard._plan", None)  # or a new plan could stand in
     plan = tt.load(ROOT / f"tests/fixtures/{kind}-plan-v1.json")
     assert plan.recomputation.blocks
     assert_keeps_its_promise(plan, *build())
