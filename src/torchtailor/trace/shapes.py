@@ -1,6 +1,5 @@
 """What an op would return and write, found without its data."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,7 +97,7 @@ def _result_on_meta(call: Call) -> Any:
     return [layouts[key].on_meta() for key in keys]
 
 
-def _likeness(entry: Any) -> Hashable:
+def _likeness(entry: Any) -> tuple[Any, ...]:
     return Layout.of(entry) if isinstance(entry, Tensor) else (type(entry), entry)
 
 
