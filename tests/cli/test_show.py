@@ -18,7 +18,7 @@ def show_changed(folder, kind, place, change):
     holder = functools.reduce(operator.getitem, place[:-1], document)
     holder[place[-1]] = change(holder[place[-1]]) if callable(change) else change
     (folder / "in.json").write_text(json.dumps(document))
-    outputs = (f"--{name}={folder / name}" for name in ("json", "html", "trace"))
+    outputs = (f"--{name}={folder / name}" for name in ("json", "html", "chrome-trace"))
     return run_cli("show", folder / "in.json", *outputs)
 
 
@@ -55,4 +55,4 @@ def test_refused(tmp_path, kind, place, change, cause):
 )
 def test_shown(tmp_path, kind, place, change):
     assert show_changed(tmp_path, kind, place, change).code == 0
-    assert (tmp_path / "trace").stat().st_size < 10**6
+    assert (tmp_path / "chrome-trace").stat().st_size < 10**6

@@ -173,7 +173,7 @@ class Output:
     html: Html = None
     csv: Csv = None
     ops_csv: OpsCsv = None
-    trace: ChromeTrace = None
+    chrome_trace: ChromeTrace = None
 
     def __post_init__(self) -> None:
         # Fail before the work, not after it.
@@ -218,6 +218,7 @@ class Output:
             write_text(self.html, profile_page(profile, budget))
         elif self.html is not None:
             result.html(self.html)
-        for path, write in ((self.csv, modules_csv), (self.ops_csv, ops_csv), (self.trace, chrome_trace)):
+        exports = (self.csv, modules_csv), (self.ops_csv, ops_csv), (self.chrome_trace, chrome_trace)
+        for path, write in exports:
             if path is not None:
                 write_text(path, write(profile))
