@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtailor.errors import BudgetError
+from torchtailor.errors import BudgetError, InputError
 from torchtailor.graph.structure import build, flatten
 from torchtailor.passes.call_key import step_key
 from torchtailor.passes.settings import dropout_rates, switch_names
@@ -35,6 +35,11 @@ def limit_of(budget: object, step: Step) -> int | None:
     """The budget in bytes, or `None` for `"min"`."""
     parsed = parse_budget(budget)
     return largest_budget(step.device) if parsed is None else None if parsed == "min" else parsed
+
+
+def check_loss_only(loss_only: bool, step: Step) -> None:
+    if loss_only and not step.train:
+        raise InputError("loss_only describes a training step. Add train=True (--train).")
 
 
 def needed(trace: Trace) -> int:

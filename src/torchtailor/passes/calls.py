@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchtailor.errors import InputError
 from torchtailor.graph.structure import build, flatten
+from torchtailor.trace.layout import Layout
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -24,9 +25,8 @@ def copy_tensor(tensor: Tensor) -> Tensor:
     """With the same strides, which `clone` drops for a slice or an expansion: a plan is for one layout."""
     source = tensor.detach()
     if type(source) is Tensor and source.layout is torch.strided and not source.is_nested and source.numel():
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True)
-        )
+        start, stop = Layout.of(source).byte_range
+        span = (stop - start) // source.element_size()
         if span != source.numel():
             copy = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride())
             return copy.detach().requires_grad_(tensor.requires_grad)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtailor.errors import InputError
 from torchtailor.hardware.devices import DeviceLike
-from torchtailor.passes.budget import limit_of, terms_of
+from torchtailor.passes.budget import check_loss_only, limit_of, terms_of
 from torchtailor.passes.chunk.plan import ChunkPlan, search
 from torchtailor.passes.fingerprint import fingerprint
 from torchtailor.passes.twin import require_own_twin
@@ -44,8 +43,7 @@ def chunk(
     """
     options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
     step = make_step(model, args, kwargs, train=train, device=device, **options)
-    if loss_only and not train:
-        raise InputError("loss_only describes a training step. Add train=True (--train).")
+    check_loss_only(loss_only, step)
     require_own_twin(model)
     limit, loss_only = limit_of(budget, step), bool(loss_only)
     before, after = search(step, limit, loss_only=loss_only)

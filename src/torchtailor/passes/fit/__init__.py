@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtailor.errors import BudgetError, InputError
+from torchtailor.errors import BudgetError
 from torchtailor.hardware.devices import DeviceLike
-from torchtailor.passes.budget import limit_of, out_of_reach, padded, terms_of
+from torchtailor.passes.budget import check_loss_only, limit_of, out_of_reach, padded, terms_of
 from torchtailor.passes.checkpoint.plan import floor_note
 from torchtailor.passes.fingerprint import fingerprint
 from torchtailor.passes.fit.plan import FitPlan
@@ -52,8 +52,7 @@ def fit(
     """
     options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
     step = make_step(model, args, kwargs, train=train, device=device, **options)
-    if loss_only and not train:
-        raise InputError("loss_only describes a training step. Add train=True (--train).")
+    check_loss_only(loss_only, step)
     if mesh is not None:
         from torchtailor.passes.shard import plan_step  # it imports torch.distributed, which is slow
 

@@ -12,7 +12,7 @@ from torch import nn
 from torchtailor.errors import InputError
 from torchtailor.hardware.devices import Device
 from torchtailor.hardware.links import network_of
-from torchtailor.passes.budget import limit_of, padded, terms_of
+from torchtailor.passes.budget import check_loss_only, limit_of, padded, terms_of
 from torchtailor.passes.fingerprint import fingerprint
 from torchtailor.passes.shard.blueprint import require_plain, whole_batch
 from torchtailor.passes.shard.layout import dims_of
@@ -100,8 +100,7 @@ def plan_step(
     """With `may_recompute`, repeated blocks run again in backward where that is the faster way to fit."""
     if not isinstance(time_limit, numbers.Real) or not 0 < time_limit < math.inf:
         raise InputError(f"time_limit must be a positive number of seconds, not {time_limit!r:.80}.")
-    if loss_only and not step.train:
-        raise InputError("loss_only describes a training step. Add train=True (--train).")
+    check_loss_only(loss_only, step)
     require_plain(step.model)
     network, pins, limit = (
         network_of(step.device, links),
