@@ -4,7 +4,6 @@ Run from the repository's root, on two idle cores: python benchmarks/sharding_pl
 """
 
 import copy
-import dataclasses
 import statistics
 import sys
 import time
@@ -66,9 +65,8 @@ def step_seconds(runners):
 
 def compare(batch, length):
     mesh, cpu = init_device_mesh("cpu", (2,)), torch.device("cpu")
-    links = {
-        "within": dataclasses.astuple(measure_network(cpu, usual_network(resolve_device(None, cpu))).within)
-    }
+    link = measure_network(cpu, usual_network(resolve_device(None, cpu))).within
+    links = {"within": (link.latency, link.bandwidth)}
     model = hf_model("AutoModelForCausalLM", "llama", vocab_size=2048, use_cache=False, **SIZES)
     ids = torch.randint(2048, (batch, length))
     whole, own = ({"input_ids": x, "labels": x} for x in (ids, ids.chunk(2)[dist.get_rank()].clone()))

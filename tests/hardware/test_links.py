@@ -25,9 +25,36 @@ def test_an_all_reduce_sends_each_byte_nearly_twice():
 def test_only_dimensions_that_leave_a_node_are_slow():
     network = Network(FAST, SLOW, node_size=8)
     assert network.along((2, 4)) == (FAST, FAST)
-    assert network.along((8, 8)) == (SLOW, FAST)
-    assert network.along((64,)) == (Link(5e-6, 8 * 25e9),)
-    assert network.along((4, 3))[1].latency == SLOW.latency
+    assert [link.node_ranks for link in network.along((8, 8))] == [1, 0]
+    assert network.along((64,))[0] == network.among(range(64))
+    assert network.along((4, 3))[1].network_latency == SLOW.latency
+
+
+def test_between_nodes_each_rank_sends_its_share_over_its_own_card():
+    network, size = Network(Link(0, 400e9), Link(0, 25e9)), 10**9
+
+    def seconds(kind, ranks):
+        return collective_seconds(kind, size, len(ranks), network.among(ranks))
+
+    assert seconds("all-gather", range(64)) == pytest.approx(size * 63 / 64 / (8 * 25e9))
+    assert seconds("all-gather", range(0, 64, 8)) == pytest.approx(size * 7 / 8 / 25e9)
+    assert seconds("all-reduce", range(16)) == pytest.approx(size / 8 / 25e9)
+    assert seconds("all-to-all", range(16)) == pytest.approx(size / 2 / 25e9)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "ranks", "nbytes", "microseconds"),
+    [  # from the nccl-tests of ai-dynamo/aiconfigurator
+        ("a100", "all-gather", 2, 2**29, 1790),
+        ("a100", "all-reduce", 8, 2**10, 21.8),
+        ("h100", "all-reduce", 8, 2**29, 2111),
+        ("h100", "reduce-scatter", 8, 2**26, 200),
+        ("l40s", "all-reduce", 2, 2**28, 13400),
+    ],
+)
+def test_a_device_has_its_own_link(name, kind, ranks, nbytes, microseconds):
+    link = network_of(resolve_device(name, torch.device("cpu"))).among(range(ranks))
+    assert collective_seconds(kind, nbytes, ranks, link) == pytest.approx(microseconds * 1e-6, rel=0.15)
 
 
 def test_given_links_come_before_stored_ones_and_those_before_the_usual(tmp_path):

@@ -3,13 +3,14 @@
 import math
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torchtailor.errors import InputError
 from torchtailor.hardware.calibration import calibration_path, prepare_folder
+from torchtailor.hardware.fabrics import fabric_of
 from torchtailor.hardware.local import cpu_name
 from torchtailor.hardware.specification import Specification
 from torchtailor.records.files import Format
@@ -17,12 +18,14 @@ from torchtailor.records.shard import CollectiveKind, Link
 from torchtailor.units import suggestion
 
 _FORMAT = Format("links")
-_SHARE_OF_PEAK = 0.8
 _NODE_SIZE = 8
-_GPU_LATENCY = 2e-6
-_INFINIBAND = Link(6e-6, _SHARE_OF_PEAK * 50e9)  # 400 Gbit/s for each GPU
+_OF_THE_NETWORK = 0.9  # what is left of a card's rate after the packets' headers
+_NETWORK_LATENCY = 6e-6
 _LOOPBACK = Link(1.5e-4, 1.5e9)
-_ETHERNET = Link(2.5e-4, _SHARE_OF_PEAK * 1.25e9)
+_ETHERNET = Link(2.5e-4, 1e9)
+# NCCL pipelines a message in slices. Filling that pipeline costs the geometric mean of the fixed and the
+# streaming time, times this.
+_FILLING = 1.5
 
 
 @dataclass(frozen=True)
@@ -32,25 +35,62 @@ class Network:
     within: Link
     between: Link
     node_size: int = _NODE_SIZE
+    smaller_groups: tuple[float, float] = (1.0, 1.0)
+    """The shares of the bandwidth within a node that 2 ranks reach, and 3 or 4."""
 
     def along(self, mesh: tuple[int, ...]) -> tuple[Link, ...]:
         """Return the link for each dimension of a mesh, whose last one runs over neighbours."""
-        return tuple(
-            self._link(size, math.prod(mesh[dim + 1 :]), math.prod(mesh)) for dim, size in enumerate(mesh)
-        )
+        links = []
+        for dim, size in enumerate(mesh):
+            span = math.prod(mesh[dim:])
+            # A later group may straddle nodes where the first does not.
+            firsts = range(0, math.prod(mesh), span)[: self.node_size]
+            groups = (range(first, first + span, span // size) for first in firsts)
+            links.append(self._link(size, max(map(self._nodes, groups))))
+        return tuple(links)
 
-    def _link(self, size: int, stride: int, world: int) -> Link:
-        if world <= self.node_size or self.node_size % (size * stride) == 0:
-            return self.within
-        # A group with several ranks in each node sends through all of their network cards.
-        cards = max(1, min(size, self.node_size // stride))
-        return Link(self.between.latency, min(self.within.bandwidth, cards * self.between.bandwidth))
+    def among(self, ranks: Sequence[int]) -> Link:
+        """Return the link of a process group."""
+        return self._link(len(ranks), self._nodes(ranks))
+
+    def _nodes(self, ranks: Sequence[int]) -> int:
+        return len({rank // self.node_size for rank in ranks})
+
+    def _link(self, size: int, nodes: int) -> Link:
+        local, link = max(size // nodes, 1), self.within
+        if local <= 4:
+            link = replace(link, bandwidth=link.bandwidth * self.smaller_groups[local > 2], switch_gain=1.0)
+        if nodes == 1:
+            return link
+        outer = self.between
+        return replace(
+            link, node_ranks=local, network_latency=outer.latency, network_bandwidth=outer.bandwidth
+        )
 
 
 def collective_seconds(kind: CollectiveKind, nbytes: int, ranks: int, link: Link) -> float:
-    """Return a collective's time on a ring of ranks. `nbytes` is the whole buffer."""
-    rounds = (ranks - 1) * (2 if kind == "all-reduce" else 1)
-    return rounds * (link.latency + nbytes / ranks / link.bandwidth)
+    """Return a collective's time. `nbytes` is the whole buffer.
+
+    Between nodes it has two levels, which run at once: a node's ranks exchange all the data among
+    themselves, and each sends its own share of that over its own network card.
+    """
+    if ranks == 1:
+        return 0.0
+    local = link.node_ranks or ranks
+    nodes = math.ceil(ranks / local)
+    hops, crossings = float(local - 1), float(nodes - 1)
+    inside, outside = nbytes * (local - 1) / local, nbytes / local * (ranks - 1) / ranks
+    if kind == "all-reduce":  # up and down a tree of nodes
+        hops, crossings = 2 * hops, 2 * math.ceil(math.log2(nodes))
+        inside, outside = 2 * inside / link.switch_gain, 2 * nbytes / local * (nodes - 1) / nodes
+    elif kind == "all-to-all":  # nothing is passed on, and no two ranks send the same
+        hops, crossings = min(hops, 1) if link.startup else hops, min(crossings, 1)
+        inside, outside = nbytes * (local - 1) / ranks, nbytes * (ranks - local) / ranks
+    else:  # one ring through all the ranks
+        hops = ranks - nodes
+    streaming = max(inside / link.bandwidth, outside / link.network_bandwidth if nodes > 1 else 0)
+    latency = link.startup + hops * link.latency + crossings * link.network_latency
+    return latency + streaming + _FILLING * math.sqrt(link.startup * streaming)
 
 
 def network_of(device: Specification, given: Mapping[str, Any] | None = None) -> Network:
@@ -66,13 +106,19 @@ def network_of(device: Specification, given: Mapping[str, Any] | None = None) ->
             hint = suggestion(str(key), readers) or f" It takes {', '.join(readers)}."
             raise InputError(f"links has no entry {key!r}.{hint}")
     changes: dict[str, Any] = {key: readers[key](key, value) for key, value in given.items()}
+    if "within" in given:
+        changes["smaller_groups"] = 1.0, 1.0
     return replace(network, **changes)
 
 
 def usual_network(device: Specification) -> Network:
     if device.backend != "cuda":
         return Network(_LOOPBACK, _ETHERNET)
-    return Network(Link(_GPU_LATENCY, _SHARE_OF_PEAK * device.link_bandwidth), _INFINIBAND)
+    fabric = fabric_of(device)
+    pair, four, node = fabric.shares
+    within = Link(fabric.hop, node * device.link_bandwidth, fabric.startup, fabric.switch_gain)
+    between = Link(_NETWORK_LATENCY, _OF_THE_NETWORK * fabric.network)
+    return Network(within, between, smaller_groups=(pair / node, four / node))
 
 
 def _given_link(key: str, value: Any) -> Link:
@@ -81,7 +127,7 @@ def _given_link(key: str, value: Any) -> Link:
         raise InputError(
             f"links[{key!r}] must be (seconds, bytes per second), like (5e-6, 25e9), not {value!r:.80}."
         )
-    return Link(*map(float, value))
+    return Link(float(value[0]), float(value[1]))
 
 
 def _given_size(key: str, value: Any) -> int:
@@ -91,7 +137,8 @@ def _given_size(key: str, value: Any) -> int:
 
 
 def _is_sane(link: Link) -> bool:
-    return 0 <= link.latency < 1e3 and 1 <= link.bandwidth < math.inf
+    is_timely = 0 <= link.latency < 1e3 and 0 <= link.startup < 1e3
+    return is_timely and 1 <= link.bandwidth < math.inf and link.switch_gain > 0
 
 
 @dataclass(frozen=True)
@@ -118,7 +165,10 @@ def _stored() -> dict[str, Network]:
     """A damaged file must not stop a plan."""
     try:
         networks = _FORMAT.load(_StoredNetworks, _path()).networks if _path().is_file() else {}
-        if not all(_is_sane(n.within) and _is_sane(n.between) and n.node_size > 0 for n in networks.values()):
+        if not all(
+            _is_sane(n.within) and _is_sane(n.between) and min(n.node_size, *n.smaller_groups) > 0
+            for n in networks.values()
+        ):
             raise InputError(f"{_path()} is damaged: every figure must be positive.")
     except (InputError, OSError) as error:
         warnings.warn(f"{error} Run `torchtailor calibrate` under torchrun again.", stacklevel=2)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from torchtailor.hardware.catalogue import CATALOGUE, find_gpu, is_for_desktops, is_geforce
+from torchtailor.hardware.fabrics import FASTEST_PCIE
 from torchtailor.hardware.specification import Specification, float32_lanes
 
 SCALED = "scaled from"
 """How the `source` of such figures begins, until the GPU is calibrated."""
 
-_FASTEST_PCIE = 63e9
 # The compute capability that brought matrix units for each precision.
 _SINCE = {"float16": (7, 0), "int8": (7, 5), "tf32": (8, 0), "bfloat16": (8, 0), "float8_e4m3fn": (8, 9)}
 # A GeForce accumulates these in float32 at half the rate of the same chip on a professional card.
@@ -57,7 +57,7 @@ def _distance(card: Any, gpu: Specification) -> tuple[int, ...]:
         is_geforce(gpu.name) != is_geforce(card.name),
         is_for_desktops(gpu.name) != is_for_desktops(card.name),
         ("laptop" in gpu.name) != ("Laptop" in card.name),
-        _is_on_pcie(card) != (gpu.link_bandwidth <= _FASTEST_PCIE),
+        _is_on_pcie(card) != (gpu.link_bandwidth <= FASTEST_PCIE),
         abs(gpu.multiprocessors - card.multi_processor_count),
     )
 

@@ -27,7 +27,7 @@ def measure_network(place: torch.device, usual: Network) -> Network:
     network = usual
     if node_size > 1:
         nodes = [list(range(first, first + node_size)) for first in range(0, world, node_size)]
-        network = dataclasses.replace(network, within=_link(nodes, place))
+        network = dataclasses.replace(network, within=_link(nodes, place), smaller_groups=(1.0, 1.0))
     if world > node_size:
         # Every rank talks to its peers at once, as they do on a mesh.
         peers = [list(range(first, world, node_size)) for first in range(node_size)]

@@ -5,7 +5,8 @@ from typing import Generic, Literal, TypeVar
 
 Shape = tuple[int, ...]
 Phase = Literal["forward", "backward", "optimizer"]
-Bound = Literal["compute", "bandwidth", "launch"]
+Bound = Literal["compute", "bandwidth", "launch", "communication"]
+CollectiveKind = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast"]
 Amount = TypeVar("Amount", int, float)
 
 
@@ -48,10 +49,39 @@ class Capacity:
 
     total: int
     context: int
-    """What CUDA takes outside the allocator."""
+    """What CUDA and NCCL take outside the allocator."""
     releases_cache: bool
     """Whether the allocator runs short, and gives back what it has cached."""
     is_expandable: bool
+    nccl: int = 0
+    """The part of `context` that is NCCL's buffers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """The collectives of one kind, in process groups of one size."""
+
+    kind: CollectiveKind
+    ranks: int
+    nodes: int
+    count: int
+    nbytes: int
+    """Of their whole buffers."""
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Communication:
+    """What one rank exchanges with the others in a step."""
+
+    traffic: tuple[Traffic, ...]
+    exposed: float
+    """The seconds in which the rank only waits. They are part of the step's time."""
+
+    @property
+    def hidden(self) -> float:
+        """The seconds of collectives that run beside other work."""
+        return max(sum(each.seconds for each in self.traffic) - self.exposed, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +154,8 @@ class StepSummary:
     accumulate: int
     autocast: str | None
     device: str
+    parallel: str | None = None
+    """Like `fsdp=8,tp=2`. The profile is then that of one rank."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,3 +223,4 @@ class ProfileRecord:
     """The largest holdings first."""
     remedies: tuple[Remedy, ...] = ()
     """For a trainer that does not fit its GPU, other training arguments."""
+    communication: Communication | None = None

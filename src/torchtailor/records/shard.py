@@ -1,15 +1,13 @@
 """A plan that spreads a model over a mesh of ranks."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torchtailor.records.budget import Terms
 from torchtailor.records.checkpoint import Recomputation
 from torchtailor.records.chunk import Rewrite
 from torchtailor.records.plan import PlanRecord
-from torchtailor.records.profile import Phase, Shape
-
-CollectiveKind = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
+from torchtailor.records.profile import CollectiveKind, Phase, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +18,15 @@ class Link:
     """Seconds for each hop."""
     bandwidth: float
     """Bytes per second that a rank sends."""
+    startup: float = 0.0
+    """Seconds for each collective, however small."""
+    switch_gain: float = 1.0
+    """How much faster an all-reduce is than on a ring, because a switch does the sums."""
+    node_ranks: int = 0
+    """If the ranks are on several nodes, how many share one. The fields above then hold inside a node."""
+    network_latency: float = 0.0
+    network_bandwidth: float = 0.0
+    """Bytes per second that a rank sends to other nodes."""
 
 
 @dataclass(frozen=True, slots=True)
