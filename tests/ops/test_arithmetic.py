@@ -15,6 +15,8 @@ from torchtailor.ops.registry import RULES, rule_of
 aten = torch.ops.aten
 NEWEST_TORCH = "2.14"
 LIBRARIES = (
+    "bitsandbytes",
+    "torch.distributed.fsdp",
     "torch.nn.attention.varlen",
     "torch.nn.modules.linear_cross_entropy",
     "torchvision",

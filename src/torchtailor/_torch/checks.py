@@ -156,6 +156,23 @@ def module_state() -> None:
             expect(hooks.is_hooked(module), "modules keep their hooks elsewhere")
 
 
+@_check("trace several ranks")
+def data_parallel() -> None:
+    distributed = importlib.import_module("torchtailor._torch.distributed")
+    fsdp = importlib.import_module("torch.distributed.fsdp")
+    layer, freed = nn.Linear(4, 4, device="meta"), storage.dataless_storage(16)
+    with distributed.imagined_mesh({"first": 2, "second": 2}) as mesh:
+        ranks = torch.distributed.get_process_group_ranks(distributed.group_of(mesh.get_group(0).boxed()))
+        expect(ranks == [0, 2], "process groups cannot be made without processes")
+        fsdp.fully_shard(layer, mesh=mesh)
+        expect(list(distributed.fsdp_layout(layer).values()) == [2, 2], "FSDP hides its mesh")
+        known = {name for holder in distributed.fsdp_holders(layer) for name in vars(holder)}
+        expect(known >= distributed.FSDP_STATE, "FSDP keeps its state elsewhere")
+        distributed.restart_fsdp(layer)
+    storage.resize_dataless(freed, 32)
+    expect(freed.nbytes() == 32, "a storage without data cannot be resized")
+
+
 @_check("capture a graph")
 def graph_capture() -> None:
     export = importlib.import_module("torchtailor._torch.export")  # it imports Dynamo

@@ -83,6 +83,12 @@ def discard_data(storage: UntypedStorage) -> None:
         _forbid_reading(storage)
 
 
+def resize_dataless(storage: UntypedStorage, nbytes: int) -> None:
+    """Have a storage claim another size, under all the tensors that view it. It then has no data."""
+    for size in (0, nbytes):  # torch swaps only equal sizes, unless one is empty
+        storage._swap_data_ptr_(dataless_storage(size))  # type: ignore[attr-defined]
+
+
 def supply_data(storage: UntypedStorage, data: UntypedStorage) -> bool:
     """The reverse of `discard_data`, if this torch can. It takes the data out of `data`."""
     if not hasattr(storage, "_swap_data_ptr_"):

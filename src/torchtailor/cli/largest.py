@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import io
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -34,15 +34,15 @@ class SearchOptions(StepOptions):
     batch: Batch = None  # type: ignore[assignment]
     seq: Seq = None  # type: ignore[assignment]
 
-    def settled(self, budget: int | None) -> StepOptions:
-        """The same options, with numbers for sizes."""
+    def settled(self, budget: int | None, **keywords: Any) -> StepOptions:
+        """The same options, with numbers for sizes. `keywords` go to `estimate`."""
         sizes = {"batch": self.batch, "seq": self.seq}
         sought = [name for name, text in sizes.items() if text is not None and text.lower() == "max"]
         if len(sought) > 1:
             raise InputError("Only one of --batch and --seq can be max. Give the other a number.")
         numbers = {name: 1 if name in sought else _number(name, text) for name, text in sizes.items()}
         options = StepOptions(**{**vars(self), **numbers})
-        return _largest(options, sought[0], budget) if sought else options
+        return _largest(options, sought[0], budget, keywords) if sought else options
 
 
 def _number(name: str, text: str | None) -> int | None:
@@ -51,7 +51,7 @@ def _number(name: str, text: str | None) -> int | None:
     return None if text is None else int(text)
 
 
-def _largest(options: StepOptions, name: str, budget: int | None) -> StepOptions:
+def _largest(options: StepOptions, name: str, budget: int | None, keywords: dict[str, Any]) -> StepOptions:
     import torch
 
     from torchtailor.hardware.devices import resolve_device
@@ -63,7 +63,7 @@ def _largest(options: StepOptions, name: str, budget: int | None) -> StepOptions
     def profile_at(size: int) -> ProfileRecord:
         # The model is built anew, since a factory may depend on the size. The final step repeats any warning.
         with contextlib.redirect_stderr(io.StringIO()), sized(size).step() as step:
-            profile: ProfileRecord = step.run(torchtailor.estimate)
+            profile: ProfileRecord = step.run(torchtailor.estimate, **keywords)
         return profile
 
     with foreign_output_to_stderr():

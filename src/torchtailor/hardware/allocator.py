@@ -1,10 +1,10 @@
-"""A model of torch's caching allocator on one CUDA stream, after `c10/cuda/CUDACachingAllocator.cpp`."""
+"""A model of torch's caching allocator, after `c10/cuda/CUDACachingAllocator.cpp`."""
 
 import bisect
 import os
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 MIB = 2**20
@@ -30,6 +30,11 @@ class SegmentBlock:
     is_free: bool = True
     before: "SegmentBlock | None" = None
     after: "SegmentBlock | None" = None
+    stream: int = 0
+
+    @property
+    def pool(self) -> tuple[int, bool]:
+        return self.stream, self.is_small
 
 
 class _Pool:
@@ -63,25 +68,26 @@ class CachingAllocator:
         self._limit = limit
         self._reserved = 0
         self._next_address = 0
-        self._pools = (_Pool(), _Pool())
+        self._pools: dict[tuple[int, bool], _Pool] = defaultdict(_Pool)
+        """A stream reuses only the memory that it has allocated itself."""
 
-    def allocate(self, nbytes: int) -> SegmentBlock:
+    def allocate(self, nbytes: int, stream: int = 0) -> SegmentBlock:
         size = rounded(nbytes)
         is_small = size <= _LARGEST_SMALL
-        piece = self._pools[is_small].take(size) or self._grow(size, is_small)
-        piece.is_free = False
+        piece = self._pools[stream, is_small].take(size) or self._grow(size, is_small)
+        piece.is_free, piece.stream = False, stream
         if self._is_worth_splitting(piece, piece.size - size):
             rest = SegmentBlock(
-                piece.address + size, piece.size - size, is_small, before=piece, after=piece.after
+                piece.address + size, piece.size - size, is_small, True, piece, piece.after, stream
             )
             if piece.after:
                 piece.after.before = rest
             piece.size, piece.after = size, rest
-            self._pools[is_small].add(rest)
+            self._pools[piece.pool].add(rest)
         return piece
 
     def free(self, piece: SegmentBlock) -> None:
-        pool, before, after = self._pools[piece.is_small], piece.before, piece.after
+        pool, before, after = self._pools[piece.pool], piece.before, piece.after
         if after and after.is_free:
             pool.remove(after)
             _merge(piece, after)
@@ -109,7 +115,7 @@ class CachingAllocator:
 
     def _release_unused_segments(self) -> None:
         self.was_pressed = True
-        for pool in self._pools:
+        for pool in self._pools.values():
             self._reserved -= sum(
                 size for size, _, piece in pool.entries if not (piece.before or piece.after)
             )
@@ -126,20 +132,21 @@ class ExpandableAllocator(CachingAllocator):
 
     def __init__(self, limit: int = _ENDLESS) -> None:
         super().__init__(limit)
-        self._mapped = [0, 0]
+        self._mapped: Counter[tuple[int, bool]] = Counter()
         self._in_use = 0
-        self._sharers: Counter[tuple[bool, int]] = Counter()
+        self._sharers: Counter[tuple[tuple[int, bool], int]] = Counter()
         """For each page, how many tensors start or end in it."""
-        for is_small in (False, True):
-            self._pools[is_small].add(SegmentBlock(0, _ENDLESS, is_small))
 
-    def allocate(self, nbytes: int) -> SegmentBlock:
-        piece = super().allocate(nbytes)
+    def _grow(self, size: int, is_small: bool) -> SegmentBlock:
+        return SegmentBlock(0, _ENDLESS, is_small)
+
+    def allocate(self, nbytes: int, stream: int = 0) -> SegmentBlock:
+        piece = super().allocate(nbytes, stream)
         end = rounded(piece.address + piece.size, _page(piece))
-        self._mapped[piece.is_small] = max(self._mapped[piece.is_small], end)
+        self._mapped[piece.pool] = max(self._mapped[piece.pool], end)
         self._count_pages(piece, 1)
-        self.was_pressed = sum(self._mapped) > self._limit
-        self.most_reserved = max(self.most_reserved, self._in_use, min(sum(self._mapped), self._limit))
+        self.was_pressed = self._mapped.total() > self._limit
+        self.most_reserved = max(self.most_reserved, self._in_use, min(self._mapped.total(), self._limit))
         return piece
 
     def free(self, piece: SegmentBlock) -> None:
@@ -153,7 +160,7 @@ class ExpandableAllocator(CachingAllocator):
         page = _page(piece)
         first, last = piece.address // page, (piece.address + piece.size - 1) // page
         self._in_use += change * page * max(0, last - first - 1)
-        for edge in {(piece.is_small, first), (piece.is_small, last)}:
+        for edge in {(piece.pool, first), (piece.pool, last)}:
             was_used = self._sharers[edge] > 0
             self._sharers[edge] += change
             self._in_use += page * ((self._sharers[edge] > 0) - was_used)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from torchtailor._torch.schema import Op, op_name
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Backend, Call
+from torchtailor.records.profile import CollectiveKind
 
 if TYPE_CHECKING:
     from torchtailor.ops.dimensions.rule import Dimensions
@@ -40,6 +41,9 @@ Family = Literal[
     "view",
 ]
 """The kind of kernel. A `view` launches none; that includes allocating and reading metadata."""
+
+
+Exchange = Literal[CollectiveKind, "wait"]
 
 
 class Effect(enum.Flag):
@@ -71,6 +75,8 @@ class OpRule:
     dimensions: DimensionRule | None = None
     """Labels its tensors' dimensions as einsum does, for chunking and sharding. `None` keeps it whole."""
     effects: Effect = Effect.NONE
+    exchange: Exchange | None = None
+    """The collective that it is priced as, if it talks to other ranks."""
 
 
 class RuleTable(Generic[Rule]):
@@ -119,12 +125,13 @@ def rule(
     time: TimeRule | None = None,
     dimensions: DimensionRule | None = None,
     effects: Effect = Effect.NONE,
+    exchange: Exchange | None = None,
     library: str = "aten",
 ) -> None:
     """Register one `OpRule` for the ops in `names`, separated by spaces. Naming an op twice is an error."""
     if family is None and (macs or other_flops):
         raise ValueError(f"The rule for {names} counts arithmetic, so it needs a family")
-    entry = OpRule(family, macs, other_flops, time, dimensions, effects)
+    entry = OpRule(family, macs, other_flops, time, dimensions, effects, exchange)
     RULES.add(entry, *(f"{library}.{name}" for name in names.split()))
     rule_of.cache_clear()
 
@@ -141,6 +148,7 @@ def rule_of(op: Op) -> OpRule:
         next((each.time for each in found if each.time), None),
         next((each.dimensions for each in found if each.dimensions), None),
         next((each.effects for each in found if each.effects), Effect.NONE),
+        counted.exchange,
     )
 
 

@@ -74,6 +74,10 @@ class OpTime(NamedTuple):
     peak: float = 1.0
     """FLOP/s of the units that compute its products."""
 
+    @property
+    def busy(self) -> float:
+        return self.seconds - self.waiting
+
 
 def op_time(call: Call, counts: Counts, device: Device) -> OpTime:
     """The time of an op that is repeated on its own."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtailor._torch.schema import Op, op_name, parameters, returns
-from torchtailor.ops.registry import Effect, rule_of
+from torchtailor.ops.registry import Effect, Exchange, rule_of
 
 _STATISTICS = ("running_mean", "running_var")
 _UPDATES_STATISTICS = ("training", "use_input_stats")
@@ -45,6 +45,7 @@ class OpTraits:
     """It may change an argument's data, as batch norm does without declaring it."""
     hides_dataflow: bool = False
     """It rebinds a tensor to other memory, or writes to an argument other than its first."""
+    exchange: Exchange | None = None
 
     @property
     def is_random(self) -> bool:
@@ -97,4 +98,5 @@ def traits_of(op: Op) -> OpTraits:
         written_names=tuple(declared[position].name for position in written),
         may_write=not is_view and (bool(written) or any(each.name == "running_mean" for each in declared)),
         hides_dataflow=moves_data or (is_aten and written not in ((), (0,))),
+        exchange=rule_of(op).exchange,
     )

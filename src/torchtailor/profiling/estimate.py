@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtailor.errors import InputError
 from torchtailor.hardware.devices import Device
+from torchtailor.hardware.links import network_of
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.isolation import collector_paused
 from torchtailor.profiling.jobs import step_of
-from torchtailor.profiling.step import Loss, OptimizerFactory
-from torchtailor.profiling.summary import summarise
+from torchtailor.profiling.step import Loss, OptimizerFactory, Step
+from torchtailor.profiling.summary import Trace, summarise
 from torchtailor.profiling.trainer import TrainerStep
 from torchtailor.profiling.trainer_settings import remedies_for
+from torchtailor.records.parallel import Degrees
 from torchtailor.report.profile import Profile
 from torchtailor.report.verdict import fits
 
@@ -31,6 +34,8 @@ def estimate(
     autocast: torch.dtype | None = None,
     device: str | Device | torch.device | None = None,
     state: Mapping[str, Any] | nn.Module | None = None,
+    parallel: str | None = None,
+    links: Mapping[str, Any] | None = None,
 ) -> Profile:
     """What one step of `model` costs, without allocating its weights or activations.
 
@@ -51,6 +56,10 @@ def estimate(
         device: the hardware to predict for. By default where the model is, and the CPU for `meta`.
         state: by name, the modules, optimizers and tensors that a function keeps between calls. That of a
             bound method is its module.
+        parallel: degrees of `ddp`, `fsdp`, `zero2` and `tp`, like `"fsdp=8,tp=2"`. The inputs are those of
+            one data-parallel replica, and the profile is the fullest rank's. A model that is already under
+            DDP, `fully_shard` or `parallelize_module` needs none.
+        links: `"within"` and `"between"` nodes, each `(latency, bytes per second)`, and `"node_size"`.
 
     Raises:
         TailorError: if an argument is unusable, the model fails on these inputs, or it needs a value that
@@ -69,14 +78,32 @@ def estimate(
         state=state,
         may_step_optimizers=True,
     )
+
+    def profile_of(step: Step) -> Profile:
+        return summarise(_trace(step, parallel, links))
+
+    def outlook(step: TrainerStep) -> tuple[int, bool]:
+        profile = profile_of(step)
+        return profile.memory.peak, fits(profile)
+
     with collector_paused():
-        profile = summarise(trace_step(step))
+        profile = profile_of(step)
     if isinstance(step, TrainerStep) and not fits(profile):
-        remedies = remedies_for(step, profile.memory.peak, _outlook, checkpointing=True)
+        remedies = remedies_for(step, profile.memory.peak, outlook, checkpointing=True)
         return dataclasses.replace(profile, remedies=tuple(remedies))
     return profile
 
 
-def _outlook(step: TrainerStep) -> tuple[int, bool]:
-    profile = summarise(trace_step(step))
-    return profile.memory.peak, fits(profile)
+def _trace(step: Step, parallel: object, links: Mapping[str, Any] | None) -> Trace:
+    degrees = Degrees() if parallel is None else Degrees.parse(parallel)
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if degrees.world == 1 and not has_group:
+        return trace_step(step)
+    if not torch.distributed.is_available():
+        raise InputError("parallel= needs a build of torch that has torch.distributed.")
+    from torchtailor.profiling.parallel import rank_step  # FSDP and DTensor are slow to import
+
+    network = network_of(step.device, links)
+    if degrees.world == 1:
+        return trace_step(rank_step.as_wrapped(step, network))
+    return rank_step.trace_rank(step, degrees, network)[0]

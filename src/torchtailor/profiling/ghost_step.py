@@ -41,6 +41,7 @@ from torchtailor.trace.saved import bytes_in
 from torchtailor.trace.standins import StandIns
 from torchtailor.trace.threads import OtherThreads
 from torchtailor.trace.values import Guess
+from torchtailor.trace.world import Alone
 
 _MOST_OPS_LISTED_AGAIN = 100_000
 _OPTIMIZER_SCALAR = Guess(
@@ -85,10 +86,10 @@ def _work(trace: Trace) -> int:
 
 def trace_once(step: Step, draw: float = HIGHEST_DRAW, choices: Choices | None = None) -> Trace:
     """Call it inside `isolated()`. Sizes are the tensors' own, not yet those of a GPU's allocator."""
-    if fully_sharded(step.model):
+    if step.world is None and fully_sharded(step.model):
         raise InputError(
-            "FSDP keeps this model's weights to itself, so it cannot be estimated. "
-            "Estimate it before fully_shard, or watch it run with tt.Profiler."
+            "FSDP keeps this model's weights to itself, so it can be estimated, but not planned. "
+            "Plan for it before fully_shard."
         )
     with contextlib.suppress(Irregular):
         return _trace(step, draw, choices, reuses_layers=True)
@@ -99,7 +100,9 @@ def _trace(step: Step, draw: float, choices: Choices | None, *, reuses_layers: b
     ledger = Ledger()
     ghosts = Ghosts(ledger, draw=draw, choices=choices)
     stand_ins = StandIns(ghosts.adoptions)
-    outside = Outside(stand_ins.replace_in_optimizer, lambda tensor: not values.is_ghost(tensor))
+    outside = Outside(
+        stand_ins.replace_in_optimizer, lambda t: not all(map(values.is_ghost, dense_parts(t) or [t]))
+    )
     try:
         trace = _GhostStep(step, ledger, ghosts, stand_ins, outside, reuses_layers).run()
     finally:
@@ -137,6 +140,12 @@ class _GhostStep(Engine):
         self._last_ops, self._last_counts = range(0), 1
         stand_ins.replace_in_model(step.model)
         self._recorder = Recorder(step.model, step.device, ledger, ghosts)
+        self._rank = Alone()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            from torchtailor.trace.rank import Rank
+
+            self._rank = Rank(step.model, step.world, self._recorder, stand_ins, ghosts.reader)
+        reuses_layers &= not self._rank.has_hooks
         self._repeats = Repeats(step.model, self._recorder, is_enabled=reuses_layers)
         self._args = tuple(
             self._input(stand_ins, *named) for named in zip(step.argument_names(), step.args, strict=True)
@@ -169,8 +178,9 @@ class _GhostStep(Engine):
 
     def _bypass_data_parallel(self) -> None:
         """These wrappers hold the real weights in C++, and talk to other processes."""
+        kinds = (nn.DataParallel, *([] if self._rank.has_ddp else [nn.parallel.DistributedDataParallel]))
         for module in self._step.model.modules():
-            if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+            if isinstance(module, kinds):
                 vars(module)["forward"] = module.module
                 self._ghosts.reader.assume(f"{type(module).__name__}'s own buffers and traffic are left out.")
 
@@ -180,7 +190,8 @@ class _GhostStep(Engine):
             with self._recording():
                 optimizer = self._make_optimizer() if step.train else None
                 step.run(self, (self._args, self._kwargs), optimizer)
-                if self._stepped or step.warms_up or (step.is_function and self._was_lazy):
+                is_unsettled = (step.is_function and self._was_lazy) or (step.train and self._rank.has_ddp)
+                if self._stepped or step.warms_up or is_unsettled:
                     self._run_again(optimizer)
         except (InputError, UnsupportedTorchError, Irregular):
             raise
@@ -214,6 +225,7 @@ class _GhostStep(Engine):
             micro_batch_counts=self._last_counts,
             saved_earlier=self._saved_earlier | recorder.offloaded,
             differentiated_twice=frozenset(self._differentiated_twice),
+            communicators=self._rank.communicators,
         )
 
     @contextlib.contextmanager
@@ -230,6 +242,7 @@ class _GhostStep(Engine):
             bitsandbytes_as_on(self._step.device.backend, model, self._ghosts.reader),
             self._ghosts.reader.answering_python(),
             raw_reads_guarded(),
+            self._rank.running(),
             OtherThreads(lambda module: recorder.attribution.name_of(module) is not None).guarded(),
         ):
             with recorder.off_the_record("buffers"), torch.no_grad():
@@ -238,6 +251,7 @@ class _GhostStep(Engine):
                 self._was_lazy |= repacks_weights(model)
                 if self._was_lazy and not self._step.is_function:
                     model(*self._args, **self._kwargs)
+                self._rank.start()
             self._note_parameters()
             recorder.blocks_of(_materialised(self._step.buffers()), "buffers")
             yield
@@ -262,6 +276,7 @@ class _GhostStep(Engine):
     def _run_again(self, optimizer: Optimizer | None) -> None:
         """Take the step again: one that trains itself is in its steady state only after a first."""
         recorder, first, self._stepped = self._recorder, self._stepped, []
+        self._rank.settle()
         for leaf in self._leaves() if self._runs_backward else ():
             leaf.grad = None
         self._note_gradients()
@@ -308,13 +323,17 @@ class _GhostStep(Engine):
 
     def micro_batches(self, count: int) -> Iterator[None]:
         """Run two at most. All but the first find gradients in place, so the second stands for the rest."""
-        yield
-        if count > 1:
+        apart = int(count > 1 and self._rank.has_ddp)  # only the last sends its gradients, so it runs too
+        with self._rank.unsynchronised() if apart else contextlib.nullcontext():
+            yield
             saved = self._saved
             self._grow_sparse_gradients(count - 1)
-            with self._repeated(count - 1):
-                yield
-            self._saved = saved
+            if count - apart > 1:
+                with self._repeated(count - apart - 1):
+                    yield
+        if apart:
+            yield
+        self._saved = saved
 
     @contextlib.contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from torchtailor._torch.cuda import torch_is_at_least
 from torchtailor.hardware.allocator import MIB, SegmentBlock, is_expandable, new_allocator, rounded, settings
+from torchtailor.hardware.fabrics import fabric_of
 from torchtailor.hardware.specification import Specification
 from torchtailor.hardware.unlisted import SCALED
 from torchtailor.profiling.summary import Trace
@@ -82,7 +83,7 @@ def place_on_gpu(trace: Trace) -> None:
     ledger.residents += [block for _, block in workspaces]
 
     trace.assumptions += _caveats(trace)
-    trace.allocator = functools.partial(_replay, first_step, step, trace.device)
+    trace.allocator = functools.partial(_replay, first_step, step, trace.device, trace.communicators)
 
 
 def _caveats(trace: Trace) -> Iterator[str]:
@@ -169,9 +170,12 @@ def _allocations(blocks: Iterable[Block]) -> Events:
     return [(block, block.nbytes) for block in blocks]
 
 
-def _replay(first_step: Events, step: Events, device: Specification) -> tuple[int, Capacity]:
+def _replay(
+    first_step: Events, step: Events, device: Specification, communicators: int
+) -> tuple[int, Capacity]:
     """The most that the allocator reserves until it stops growing, and whether it ran short on the way."""
-    context = context_bytes(device)
+    nccl = communicators * fabric_of(device).communicator
+    context = context_bytes(device) + nccl
     allocator = new_allocator(device.memory - context)
     pieces: dict[Block, SegmentBlock] = {}
     made = dict.fromkeys(block for block, change in step if change > 0)
@@ -181,7 +185,7 @@ def _replay(first_step: Events, step: Events, device: Specification) -> tuple[in
     for events in (first_step, *[consumed + step] * (_MOST_STEPS - 1)):
         for block, change in events:
             if change > 0:
-                pieces[block] = allocator.allocate(change)
+                pieces[block] = allocator.allocate(change, block.stream)
             elif change < 0 and block in pieces:
                 allocator.free(pieces.pop(block))
         for block in made:  # gradients, mostly
@@ -190,4 +194,6 @@ def _replay(first_step: Events, step: Events, device: Specification) -> tuple[in
         if allocator.most_reserved == before:
             break
         before = allocator.most_reserved
-    return allocator.most_reserved, Capacity(device.memory, context, allocator.was_pressed, is_expandable())
+    return allocator.most_reserved, Capacity(
+        device.memory, context, allocator.was_pressed, is_expandable(), nccl
+    )

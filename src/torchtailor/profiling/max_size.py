@@ -35,6 +35,7 @@ def max_size(
     accumulate: int = 1,
     autocast: torch.dtype | None = None,
     device: str | Device | torch.device | None = None,
+    parallel: str | None = None,
 ) -> int:
     """The largest `n` for which a step on `make_inputs(n)` fits, found in a handful of estimates.
 
@@ -57,7 +58,7 @@ def max_size(
     }
 
     def profile_at(size: int) -> ProfileRecord:
-        return estimate(model, *_split(make_inputs(size)), **options)
+        return estimate(model, *_split(make_inputs(size)), parallel=parallel, **options)
 
     with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         return largest_size(profile_at, budget, options["device"])

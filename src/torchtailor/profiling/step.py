@@ -22,6 +22,7 @@ from torchtailor.records.profile import StepSummary
 from torchtailor.state.replicas import replicate
 from torchtailor.state.snapshot import borrowed
 from torchtailor.trace.nesting import named_tensors_inside, tensors_inside
+from torchtailor.trace.world import World
 
 Loss = Callable[[Any], Tensor]
 
@@ -67,6 +68,7 @@ class Step:
     entries: tuple[Entry, ...] | None = None
     """The modules that a function calls itself, once a trace has shown them."""
     assumptions: tuple[str, ...] = ()
+    world: World | None = None
 
     def run(self, engine: Engine, call: Call, optimizer: Optimizer | None) -> None:
         """Take the step on these inputs, which stand in for its own. Gradients are left in place."""
@@ -193,6 +195,7 @@ class Step:
             accumulate=self.accumulate,
             autocast=dtype_name(self.autocast) if self.autocast else None,
             device=self.device.name,
+            parallel=self.world.parallel if self.world else None,
         )
 
 

@@ -1,8 +1,9 @@
 """Adds a trace up into a `Profile`."""
 
+import dataclasses
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
@@ -13,6 +14,7 @@ from torchtailor.ops.timing import OpTime, overlapped
 from torchtailor.profiling.timeline import holdings, timeline
 from torchtailor.records.profile import (
     Capacity,
+    Communication,
     Memory,
     ModuleCost,
     OpCost,
@@ -20,6 +22,7 @@ from torchtailor.records.profile import (
     Phases,
     Shape,
     StepSummary,
+    Traffic,
 )
 from torchtailor.report.profile import Profile
 from torchtailor.state.quantized import parameter_counts
@@ -64,6 +67,8 @@ class Trace:
     """As `saved`, with what was offloaded, and for all backward passes where `saved` has the largest."""
     differentiated_twice: frozenset[str] = frozenset()
     """The modules through which it takes a gradient with `create_graph`, as a gradient penalty does."""
+    communicators: int = 0
+    """How many process groups it uses."""
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -113,7 +118,25 @@ def summarise(trace: Trace) -> Profile:
         peak_flops=_peak_flops(trace),
         timeline=timeline(trace.ledger, trace.ops),
         at_peak=holdings(at_peak, trace.ops),
+        communication=communication_of(trace.ops),
     )
+
+
+def communication_of(ops: Sequence[TracedOp]) -> Communication | None:
+    alike: dict[Traffic, list[Traffic]] = defaultdict(list)
+    for traffic in filter(None, (op.facts.traffic for op in ops)):
+        alike[dataclasses.replace(traffic, count=0, nbytes=0, seconds=0)].append(traffic)
+    totals = (
+        dataclasses.replace(
+            key,
+            count=sum(each.count for each in members),
+            nbytes=sum(each.nbytes for each in members),
+            seconds=sum(each.seconds for each in members),
+        )
+        for key, members in alike.items()
+    )
+    exposed = sum(op.facts.time.seconds for op in ops if op.facts.time.bound == "communication")
+    return Communication(tuple(totals), exposed) if alike else None
 
 
 def _peak_flops(trace: Trace) -> float | None:

@@ -9,7 +9,7 @@ from rich.text import Text
 from torchtailor.records.profile import Phases, ProfileRecord, StepSummary
 from torchtailor.report import measured
 from torchtailor.report.modules import module_tree, top_modules
-from torchtailor.report.speed import bounds_by_kind, speed
+from torchtailor.report.speed import bounds_by_kind, communication, speed
 from torchtailor.report.terminal import bullets, columns, plain, stack
 from torchtailor.report.verdict import remedy_lines, verdict
 from torchtailor.units import format_bytes, format_count, format_seconds, format_share
@@ -24,6 +24,7 @@ def profile_view(profile: ProfileRecord, depth: int | None = None) -> Renderable
             heading(profile),
             totals(profile),
             speed(profile),
+            communication(profile),
             measured.rates(profile),
             measured.ranks(profile),
             memory(profile),
@@ -45,6 +46,7 @@ def describe_step(step: StepSummary) -> str:
     """Like `training step on h100, AdamW, bfloat16 autocast`."""
     details = [
         f"{'training step' if step.train else 'inference'} on {step.device}",
+        step.parallel and f"one rank of {step.parallel}",
         step.optimizer or (step.train and "no optimizer"),
         step.accumulate > 1 and f"{step.accumulate} micro-batches",
         step.autocast and f"{step.autocast} autocast",

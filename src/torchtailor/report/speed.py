@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import get_args
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from torchtailor.records.profile import Bound, OpCost, ProfileRecord, StepSummary
 from torchtailor.report.terminal import columns, plain
-from torchtailor.units import format_count, format_seconds, format_share
+from torchtailor.units import format_bytes, format_count, format_seconds, format_share
 
 _TOP_KINDS = 6
 _INPUT = re.compile(r".*=(?P<first>\d{1,18})(?:x(?P<second>\d{1,18}))?(?P<rest>(?:x\d+)*):(?P<dtype>\w+)")
@@ -23,10 +23,11 @@ def speed(profile: ProfileRecord) -> RenderableType | None:
     bounds = ", ".join(f"{format_share(part, seconds)} {bound}" for bound, part in by_bound.items() if part)
     table = columns("Predicted step", format_seconds(seconds).rjust(8))
     table.add_column()
+    of_one = ", for each data-parallel replica" if profile.step.parallel else ""
     for unit, amount in _items(profile.step).items():
         rate = amount / seconds
         table.add_row(
-            f"  {unit}/s", format_count(rate) if rate >= 100 else f"{rate:.3g}", f"{amount:,} a step"
+            f"  {unit}/s", format_count(rate) if rate >= 100 else f"{rate:.3g}", f"{amount:,} a step{of_one}"
         )
     rate = profile.flops.total / seconds
     if profile.peak_flops:
@@ -35,6 +36,17 @@ def speed(profile: ProfileRecord) -> RenderableType | None:
     if bounds:
         table.add_row("  bound by", _main_bound(by_bound), bounds)
     return table
+
+
+def communication(profile: ProfileRecord) -> RenderableType | None:
+    if not (exchanged := profile.communication):
+        return None
+    table = columns("Communication", "ranks", "nodes", "count", "bytes", "time")
+    for each in exchanged.traffic:
+        counts = (f"{number:,}" for number in (each.ranks, each.nodes, each.count))
+        table.add_row(f"  {each.kind}", *counts, format_bytes(each.nbytes), format_seconds(each.seconds))
+    exposed, hidden = format_seconds(exchanged.exposed), format_seconds(exchanged.hidden)
+    return Group(table, plain(f"{exposed} is exposed: the step waits. {hidden} is hidden behind other work."))
 
 
 def bounds_by_kind(profile: ProfileRecord) -> RenderableType | None:

@@ -54,12 +54,19 @@ def on_device(profile: ProfileRecord) -> Verdict | None:
         return None
     device = profile.step.device
     beside_tensors = capacity.total - capacity.context - profile.memory.peak
-    room = f"Of its {format_bytes(capacity.total)}, CUDA itself takes about {format_bytes(capacity.context)}."
+    cuda, nccl = format_bytes(capacity.context - capacity.nccl), format_bytes(capacity.nccl)
+    room = f"Of its {format_bytes(capacity.total)}, CUDA itself takes about {cuda}"
+    room += f", and NCCL {nccl}." if capacity.nccl else "."
+    remedy = (
+        "shard --standard` looks for a layout that fits."
+        if profile.step.parallel
+        else "fit` may bring it within."
+    )
     if spare < 0:
         advice = (
             "Gaps between tensors make the difference: try PYTORCH_ALLOC_CONF=expandable_segments:True."
             if beside_tensors >= 0 and not capacity.is_expandable and sys.platform != "win32"  # none there
-            else "`torchtailor fit` may bring it within."
+            else f"`torchtailor {remedy}"
         )
         return Verdict("red", f"Does not fit on {device}: {format_bytes(-spare)} short.", (room, advice))
     if capacity.releases_cache:

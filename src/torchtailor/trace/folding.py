@@ -42,4 +42,7 @@ def _repeated(op: TracedOp, times: int) -> TracedOp:
     counts, time = op.facts.counts, op.facts.time
     counts = dataclasses.replace(counts, macs=counts.macs * times, flops=counts.flops * times)
     time = time._replace(seconds=time.seconds * times, waiting=time.waiting * times, slack=time.slack * times)
-    return op._replace(facts=dataclasses.replace(op.facts, counts=counts, time=time))
+    if traffic := op.facts.traffic:
+        amounts = {name: getattr(traffic, name) * times for name in ("count", "nbytes", "seconds")}
+        traffic = dataclasses.replace(traffic, **amounts)
+    return op._replace(facts=dataclasses.replace(op.facts, counts=counts, time=time, traffic=traffic))

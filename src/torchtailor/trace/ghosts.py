@@ -111,6 +111,10 @@ class Ghosts:
     def run(self, call: Call, inputs: list[Tensor], key: Hashable) -> Any:
         op, traits = call.op, traits_of(call.op)
         self.reader.subscripts.settle(call)
+        if traits.exchange:
+            from torchtailor.trace.exchanges import exchanged  # not every torch has `distributed`
+
+            return exchanged(call)
         outcome = None if traits.is_view else self._outcomes.get(key)
         if outcome and not (traits.reads_values or traits.name in _CHECKED_EACH_TIME):
             return self._produce(call, traits, outcome, inputs)

@@ -29,6 +29,8 @@ class Block:
     savers: int = 0
     """How many times autograd holds it for backward right now."""
     first_saver: Scope | None = None
+    stream: int = 0
+    """The CUDA stream that allocated it. The caching allocator keeps each one's memory apart."""
 
 
 class Ledger:
@@ -66,6 +68,15 @@ class Ledger:
             block = Block(storage.nbytes(), kind, scope, op)
             self.events.append((block, block.nbytes))
             self.watch(storage, block)
+
+    def resize(self, storage: UntypedStorage) -> None:
+        """Follow a storage whose size may have changed. The new memory is taken before the old is freed."""
+        old = self.find(storage)
+        if old is not None and old.nbytes != storage.nbytes():
+            new = Block(storage.nbytes(), old.kind, old.scope, old.op)
+            self.watch(storage, new)
+            self.events.append((new, new.nbytes))
+            self._release(old)
 
     def borrow(self, nbytes: int, scope: Scope, op: int) -> None:
         """Note scratch memory, which is released at once."""

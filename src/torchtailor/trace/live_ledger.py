@@ -43,15 +43,6 @@ class LiveLedger(Ledger):
         elif storage.device == self._place:
             super().allocate(storage, kind, scope, op)
 
-    def resize(self, storage: UntypedStorage) -> None:
-        """Follow a storage whose size may have changed. The new memory is taken before the old is freed."""
-        old = self.find(storage)
-        if old is not None and old.nbytes != storage.nbytes():
-            new = Block(storage.nbytes(), old.kind, old.scope, old.op)
-            self.watch(storage, new)
-            self.events.append((new, new.nbytes))
-            self._release(old)
-
     def label(self, tensors: Iterable[Tensor], kind: Kind, *, are_old: bool = False) -> None:
         """Say what these tensors are. If they `are_old`, any that we have not met were there all along."""
         for tensor in tensors:

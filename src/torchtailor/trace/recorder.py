@@ -34,7 +34,7 @@ from torchtailor.ops.cost import Counts, count
 from torchtailor.ops.custom import CUSTOM_RULES
 from torchtailor.ops.timing import OpTime, op_time
 from torchtailor.ops.traits import traits_of
-from torchtailor.records.profile import Phase, Shape
+from torchtailor.records.profile import Bound, Phase, Shape, Traffic
 from torchtailor.trace.attribution import Attribution, Scope
 from torchtailor.trace.irregular import as_rules_see, is_regular
 from torchtailor.trace.layout import signature
@@ -69,6 +69,7 @@ class OpFacts:
     dtype: str
     counts: Counts
     time: OpTime
+    traffic: Traffic | None = None
 
 
 class TracedOp(NamedTuple):
@@ -95,7 +96,9 @@ class Recorder:
         self.ops: list[TracedOp] = []
         self.offloaded: dict[Block, Scope] = {}
         ops = self.ops
-        self.streams = Streams(lambda start: [op.facts.time.seconds for op in ops[start:]])
+        self.streams = Streams(lambda start: [op.facts.time.busy for op in ops[start:]])
+        self.communicate: Callable[[Call], Any] | None = None
+        """In an estimate, books the collective that has just been noted, and gives its result."""
         self.phase: Phase = "forward"
         """Of the ops that run outside autograd's engine."""
         self.failure: tuple[BaseException, Op, Scope] | None = None
@@ -179,9 +182,10 @@ class Recorder:
         self.attribution.calls = calls
         self.ledger.settle(events, kind)
 
-    def wait(self, name: str, nbytes: int, until: float) -> None:
+    def wait(self, name: str, nbytes: int, until: float, bound: Bound = "bandwidth") -> None:
         """Note that the compute stream waits for so many bytes, which another has moved by that time."""
-        time = OpTime(max(until - self.streams.now, 0), "bandwidth", busy_bound="bandwidth")
+        seconds = max(until - self.streams.now, 0)
+        time = OpTime(seconds, bound, slack=seconds * (self.device.backend == "cuda"), busy_bound=bound)
         facts, node = OpFacts(name, ((nbytes,),), (), "uint8", Counts(0, 0, 0, "copy"), time), running_node()
         phase = self.phase if node is None else "backward"
         self.ops.append(TracedOp(facts, self.attribution.locate(node)[0], phase, len(self.ledger.events)))
@@ -235,6 +239,8 @@ class Recorder:
             events += 1
         self.ops.append(TracedOp(facts, scope, phase, events))
         del former
+        if traits.exchange and self.communicate:
+            return self.communicate(call)
         return _returned(result, call, args, traits.written)
 
     def _follow(self, node: Any) -> None:

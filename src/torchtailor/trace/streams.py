@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Literal
 
-Stream = Literal["copy"]
+Stream = str
+"""`"copy"`, or the name of a process group, whose collectives run one after another."""
 
 
 class Streams:
@@ -24,9 +24,12 @@ class Streams:
         self._ops, self._now = self._ops + len(later), self._now + sum(later)
         return self._now
 
-    def enqueue(self, stream: Stream, seconds: float) -> float:
-        """Start work once the ops so far and the stream's earlier work are done, and return when it ends."""
-        self._free_at[stream] = max(self._free_at[stream], self.now) + seconds
+    def enqueue(self, stream: Stream, seconds: float, after: float | None = None) -> float:
+        """Start work once the ops so far and the stream's earlier work are done, and return when it ends.
+
+        Work that waits for the time `after` in place of those ops was queued by a host that runs ahead.
+        """
+        self._free_at[stream] = max(self._free_at[stream], self.now if after is None else after) + seconds
         return self._free_at[stream]
 
     def restart(self) -> None:

@@ -3,6 +3,7 @@
 from torchtailor.ops.rules import (  # noqa: F401 (importing them registers their rules)
     attention,
     bitsandbytes,
+    collectives,
     convolution,
     defaults,
     factories,

@@ -35,7 +35,19 @@ def _nothing(call: Call) -> int:
     return 0
 
 
+@workspace(
+    *("c10d._allgather_base_", "c10d._reduce_scatter_base_"),
+    *("_c10d_functional.all_gather_into_tensor", "_c10d_functional.reduce_scatter_tensor"),
+)
+def _whole_buffer(call: Call) -> int:
+    """gloo gathers into a buffer of its own, and scatters from an all-reduce of a copy."""
+    from torchtailor._torch.distributed import is_fake  # not every torch has `distributed`
+
+    group = call.get("process_group", call.get("group_name"))
+    return 0 if is_fake(group) else max(t.nbytes for t in (*call.inputs, *call.outputs))
+
+
 @WORKSPACE["cpu"].default
 def _by_kind(op: Op) -> Scratch | None:
-    """Collectives work on the tensors that they are given, and a view's copy is only its result."""
+    """Other collectives work on the tensors that they are given, and a view's copy is only its result."""
     return _nothing if op.namespace in _COLLECTIVES or torch.Tag.view_copy in op.tags else None

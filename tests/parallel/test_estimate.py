@@ -1,0 +1,281 @@
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+import torchtailor as tt
+from support.parallel import by_hand, fake_world, llama, rank_peak, tokens
+from support.ranks import run_on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(FSDP2-wrapped|deprecated)")
+TRAIN = {"train": True, "optimizer": "adamw"}
+slow = pytest.mark.skipif(os.environ.get("TORCHTAILOR_SLOW") != "1", reason="set TORCHTAILOR_SLOW=1")
+
+
+def stack(layers=4, width=1024):
+    with torch.device("meta"):
+        blocks = (
+            nn.Sequential(
+                nn.Linear(width, 4 * width, bias=False), nn.GELU(), nn.Linear(4 * width, width, bias=False)
+            )
+            for _ in range(layers)
+        )
+        return nn.Sequential(*blocks)
+
+
+def rows(count, width=1024):
+    return torch.empty(count, width, device="meta")
+
+
+def traffic(profile):
+    return {each.kind: (each.count, each.nbytes) for each in profile.communication.traffic}
+
+
+BLOCK = 8 * 1024**2 * 4
+
+
+@pytest.mark.parametrize(
+    ("parallel", "shards", "expected"),
+    [
+        ("fsdp=8", 8, {"all-gather": (8, 8 * BLOCK), "reduce-scatter": (4, 4 * BLOCK)}),
+        ("zero2=8", 8, {"all-gather": (4, 4 * BLOCK), "reduce-scatter": (4, 4 * BLOCK)}),
+        (
+            "ddp=2,zero2=8",
+            8,
+            {"all-gather": (4, 4 * BLOCK), "reduce-scatter": (4, 4 * BLOCK), "all-reduce": (4, BLOCK // 2)},
+        ),
+        ("ddp=8", 1, {"all-reduce": (5, 4 * BLOCK)}),
+        ("tp=4", 4, {"all-reduce": (7, 7 * 64 * 1024 * 4)}),
+    ],
+)
+def test_a_rank_holds_and_sends_what_its_layout_says(parallel, shards, expected):
+    model = stack()
+    profile = tt.estimate(model, rows(64), **TRAIN, device="h100", parallel=parallel)
+    assert traffic(profile) == expected
+    assert profile.memory.optimizer == 2 * 4 * BLOCK // shards
+    assert (profile.step.parallel, profile.params) == (parallel, BLOCK)
+    assert not dist.is_initialized()
+    assert all(type(module) in (nn.Sequential, nn.Linear, nn.GELU) for module in model.modules())
+
+
+def test_weights_are_gathered_in_autocasts_dtype_and_reduced_in_their_own():
+    profile = tt.estimate(
+        stack(), rows(64), **TRAIN, autocast=torch.bfloat16, device="h100", parallel="zero2=8"
+    )
+    assert traffic(profile) == {"all-gather": (4, 2 * BLOCK), "reduce-scatter": (4, 4 * BLOCK)}
+
+
+@pytest.mark.parametrize("accumulate", [2, 5])
+def test_ddp_sends_once_for_all_micro_batches_and_fsdp_for_each(accumulate):
+    options = {**TRAIN, "accumulate": accumulate, "device": "h100"}
+    ddp, fsdp = (tt.estimate(stack(), rows(64), **options, parallel=each) for each in ("ddp=8", "fsdp=8"))
+    assert traffic(ddp)["all-reduce"][1] == 4 * BLOCK
+    assert traffic(fsdp)["reduce-scatter"][1] == accumulate * 4 * BLOCK
+    assert ddp.macs == fsdp.macs == tt.estimate(stack(), rows(64), **options).macs
+
+
+@pytest.mark.parametrize("parallel", ["ddp=8", "fsdp=8"])
+def test_enough_work_hides_the_collectives(parallel):
+    def communication(count):
+        return tt.estimate(stack(12), rows(count), **TRAIN, device="h100", parallel=parallel).communication
+
+    idle, busy = communication(8), communication(16384)
+    assert idle.exposed > 0.5 * idle.hidden
+    assert 0 < busy.exposed < 0.2 * busy.hidden
+
+
+def test_slower_links_and_more_nodes_take_longer():
+    def seconds(parallel, **options):
+        return tt.estimate(
+            stack(), rows(64), **TRAIN, device="a100", parallel=parallel, **options
+        ).communication.exposed
+
+    assert seconds("fsdp=8") < seconds("fsdp=64") < seconds("fsdp=64", links={"between": (1e-5, 1e9)})
+
+
+def test_nccl_has_buffers_for_each_group_and_a_file_keeps_all_that(tmp_path):
+    alone, one, two = (
+        tt.estimate(stack(), rows(64), **TRAIN, device="h100", parallel=each)
+        for each in (None, "fsdp=8", "fsdp=4,tp=2")
+    )
+    assert (
+        two.capacity.nccl == 2 * one.capacity.nccl == 2 * (one.capacity.context - alone.capacity.context) > 0
+    )
+    two.save(tmp_path / "profile.json")
+    assert tt.load(tmp_path / "profile.json") == two
+    assert all(
+        words in str(two) for words in ("one rank of fsdp=4,tp=2", "NCCL", "is exposed", "reduce-scatter")
+    )
+
+
+def compare(parallel, shape, checkpoints=False, **options):
+    def bare():
+        model = llama()
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        return model
+
+    def wrapped():
+        return by_hand(bare(), parallel, options.get("autocast"))
+
+    real = rank_peak(wrapped, lambda: tokens(*shape), **options)
+    step = {"kwargs": tokens(*shape), **(TRAIN if options.get("train", True) else {}), **options}
+    profiles = tt.estimate(bare(), parallel=parallel, **step), tt.estimate(wrapped(), **step)
+    assert [profile.memory.peak for profile in profiles] == [pytest.approx(real, rel=0.02)] * 2
+    assert profiles[1].step.parallel == parallel
+
+
+@pytest.mark.parametrize(
+    ("parallel", "shape", "options"),
+    [
+        ("ddp=64", (1, 16), {"accumulate": 3}),
+        ("fsdp=64", (1, 32), {"checkpoints": True, "accumulate": 2}),
+        ("ddp=4,zero2=4,tp=4", (1, 16), {}),
+        ("fsdp=64", (2, 32), {"train": False}),
+    ],
+)
+def test_the_peak_is_the_allocators_on_64_ranks(parallel, shape, options):
+    pytest.importorskip("transformers")
+    with fake_world(64):
+        compare(parallel, shape, **options)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("world", "layouts"),
+    [(2, ("ddp=2", "fsdp=2", "zero2=2", "tp=2")), (4, ("ddp=4", "fsdp=4", "ddp=2,fsdp=2", "fsdp=2,tp=2"))],
+)
+def test_the_peak_is_the_allocators_on_gloo_ranks(world, layouts):
+    shapes = (1, 16), (4, 128)
+    run_on_ranks(world, {f"{each} {shape}": (compare, each, shape) for each in layouts for shape in shapes})
+
+
+@pytest.mark.parametrize("parallel", ["ddp=4", "fsdp=4", "fsdp=2,tp=2"])
+def test_a_wrapped_model_trains_on_after_an_estimate(parallel):
+    pytest.importorskip("transformers")
+    with fake_world(4, rank=1):
+        model, group = by_hand(llama(2, 32), parallel), dist.group.WORLD
+        model(**tokens()).loss.backward()
+        with torch.no_grad():
+            model(**tokens())  # which leaves FSDP's root gathered
+        state = [(weight, weight.grad) for weight in model.parameters()]
+        first, again = (tt.estimate(model, (), tokens(), **TRAIN, device="h100") for _ in range(2))
+        assert first == again and first.communication
+        assert (
+            first.memory
+            == tt.estimate(llama(2, 32), (), tokens(), **TRAIN, device="h100", parallel=parallel).memory
+        )
+        assert all(
+            w is old and w.grad is grad for w, (old, grad) in zip(model.parameters(), state, strict=True)
+        )
+        assert dist.group.WORLD is group
+        model(**tokens()).loss.backward()
+        with pytest.raises(tt.TailorError, match="already"):
+            tt.estimate(model, (), tokens(), parallel="fsdp=2")
+
+
+def test_ddps_own_settings_count():
+    pytest.importorskip("transformers")
+    with fake_world(2):
+
+        def wrapped():
+            return by_hand(llama(2, 64), "ddp=2", gradient_as_bucket_view=True, bucket_cap_mb=0.1)
+
+        profile = tt.estimate(wrapped(), (), tokens(1, 8), **TRAIN)
+        assert profile.memory.peak == pytest.approx(rank_peak(wrapped, lambda: tokens(1, 8)), rel=0.02)
+        assert traffic(profile)["all-reduce"][0] > 3
+
+
+@pytest.mark.parametrize("parallel", ["ddp=4", "fsdp=4", "tp=2"])
+def test_a_function_is_wrapped_for_the_estimate_only(parallel):
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(3))
+    )
+    optimizer, x, untouched = torch.optim.AdamW(model.parameters()), torch.ones(8, 64), copy.deepcopy(model)
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    options = {"train": True, "device": "h100", "parallel": parallel}
+    profile = tt.estimate(step, x, state={"model": model, "optimizer": optimizer}, **options)
+    alike = tt.estimate(model, x, optimizer="adamw", **options)
+    assert traffic(profile) == traffic(alike)
+    assert profile.memory.peak == pytest.approx(alike.memory.peak, rel=0.01)
+    assert not isinstance(model, FSDPModule) and not optimizer.state
+    assert torch.equal(model(x), untouched(x))
+    assert optimizer.param_groups[0]["params"][0] is model[0][0].weight
+    with pytest.raises(tt.TailorError, match="AdamW that is not in state="):
+        tt.estimate(step, x, state={"model": model}, **options)
+
+
+def test_the_steps_own_collectives_are_priced_and_counts_are_known():
+    class Contrastive(nn.Linear):
+        def forward(self, x):
+            own, count = super().forward(x), torch.tensor(len(x))
+            dist.all_reduce(count)
+            everyones = own.new_empty(int(count), own.shape[1])
+            dist.all_gather(list(everyones.chunk(dist.get_world_size())), own.detach())
+            return own @ everyones.T
+
+    profile = tt.estimate(Contrastive(16, 32), torch.ones(4, 16), parallel="ddp=8")
+    assert profile.modules[""].output_shapes == ((4, 32),)
+    assert traffic(profile) == {"all-reduce": (1, 8), "all-gather": (1, 32 * 32 * 4)}
+
+
+def test_unused_weights_scalars_and_shared_weights():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+            self.blocks[2].weight, self.gain = self.blocks[1].weight, nn.Parameter(torch.tensor(1.0))
+            self.norm = nn.SyncBatchNorm(32)
+
+        def forward(self, x):
+            return self.gain * self.norm(self.blocks[2](self.blocks[1](self.blocks[0](x))))
+
+    ddp, fsdp = (
+        tt.estimate(Odd(), torch.ones(4, 32), **TRAIN, parallel=each) for each in ("ddp=2", "fsdp=2")
+    )
+    assert any("find_unused_parameters" in each for each in ddp.assumptions)
+    assert fsdp.memory.peak < ddp.memory.peak
+
+
+@pytest.mark.parametrize("parallel", ["ddp=2", "fsdp=2", "tp=2", "fsdp=2,tp=2"])
+def test_lora_sends_only_the_adapters_gradients(parallel):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(llama(2, 64), peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"]))
+    plain = tt.estimate(model, (), tokens(), **TRAIN)
+    profile = tt.estimate(model, (), tokens(), **TRAIN, parallel=parallel)
+    assert profile.trainable_params == plain.trainable_params
+    assert profile.macs.total == pytest.approx(plain.macs.total / (1 + ("tp" in parallel)), rel=0.02)
+    if "tp" not in parallel:
+        assert (
+            traffic(profile)["all-reduce" if "ddp" in parallel else "reduce-scatter"][1]
+            == 4 * plain.trainable_params
+        )
+
+
+@pytest.mark.parametrize(
+    ("parallel", "words"),
+    [
+        (8, "must be text"),
+        ("fsdp", "degrees of at least 1"),
+        ("fsdp=0", "degrees of at least 1"),
+        ("fdsp=2", "Did you mean 'fsdp'"),
+        ("pp=2", "Pipeline parallelism is not supported"),
+        ("tp=2,tp=4", "twice"),
+        ("fsdp=2,zero2=2", "one of them"),
+        ("ddp=99999,fsdp=99999", "the most is"),
+        ("tp=3", "nothing to cut"),
+    ],
+)
+def test_bad_layouts(parallel, words):
+    with pytest.raises(tt.TailorError, match=words):
+        tt.estimate(stack(), rows(4), parallel=parallel)
+    assert not dist.is_initialized()
