@@ -174,7 +174,10 @@ case(
     lambda a, b, c, d: (2, r(a, b, c), 0, spread(a, 2, b, c), r(2, b, c)),
 )
 case("scatter.value", lambda a, b, c, d: (1, r(a, b, c), 0, spread(a, 2, 1, c), 1.0))
-case("scatter_reduce.two", lambda a, b, c, d: (1, r(a, b), 0, ints(a, c, b), r(c, b), "amax"))
+case(
+    "scatter_reduce.two scatter_reduce_.two",
+    lambda a, b, c, d: (1, r(a, b), 0, ints(a, c, b), r(c, b), "amax"),
+)
 case(
     "index.Tensor",
     lambda a, b, c, d: (4, r(a, b, c, d), [None, ints(b, d, 1), ints(c, a)]),
@@ -301,6 +304,7 @@ def spatial(n):
         f"max_pool{n}d avg_pool{n}d adaptive_avg_pool{n}d adaptive_max_pool{n}d upsample_nearest{n}d",
         lambda a, b, c, d: (2, r(a, b, *space), [2] * n),
     )
+    case(f"_upsample_nearest_exact{n}d", lambda a, b, c, d: (2, r(a, b, *space), [2] * n))
     smooth = ["linear1d.vec", "bilinear2d.vec upsample_bicubic2d.vec", "trilinear3d.vec"][n - 1]
     case(f"upsample_{smooth}", lambda a, b, c, d: (2, r(a, b, *space), None, False, [1.5] * n))
 

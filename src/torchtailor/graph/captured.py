@@ -3,6 +3,7 @@
 import functools
 import operator
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -82,8 +83,17 @@ def dense_bytes(node: Node) -> int:
 
 def dense_strides(shape: tuple[int, ...], like: Tensor) -> list[int]:
     """Strides without gaps or overlaps, with the dimensions in the same order as `like` has them."""
+    return strides_in_order(shape, order_of(like.shape, like.stride()))
+
+
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """List the dimensions from the innermost in memory to the outermost."""
+    return tuple(sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] > 1, -dim)))
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     strides, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda dim: (like.stride(dim), like.shape[dim] > 1, -dim)):
+    for dim in order:
         strides[dim] = step
         step *= max(shape[dim], 1)
     return strides

@@ -2,16 +2,17 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from torchtailor.graph.calls import call_of, operands
 from torchtailor.graph.effects import Effects
 from torchtailor.ops.call import tensors_in
-from torchtailor.ops.dimensions import Axis, Cut, Factor, factors
+from torchtailor.ops.dimensions import Axis, Combiner, Cut, Factor, factors, halo_factors
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Propagator:
         self.effects = effects or Effects(graph_module)
         self._position = {node: index for index, node in enumerate(graph_module.graph.nodes)}
         self._factors: dict[Node, list[Factor]] = {}
+        self._tile_cuts: dict[Node, list[Cut]] = {}
         self._tame: dict[Hashable, bool] = {}
 
     def factors(self, node: Node) -> list[Factor]:
@@ -45,7 +47,8 @@ class Propagator:
         if node not in self._factors:
             is_safe = all(map(self._is_tame, (node, *self.effects.writes(node))))
             call = call_of(node)
-            self._factors[node] = [] if not is_safe else factors(call) if call else self._item_factors(node)
+            found = factors(call, copying=True) if call else self._item_factors(node)
+            self._factors[node] = found if is_safe else []
         return self._factors[node]
 
     def flows(self, region: Sequence[Node], seed: Node | None = None) -> Iterator[Flow]:
@@ -68,6 +71,43 @@ class Propagator:
         """Cut `seed` so, and with it as much of the region as can follow. `None` if that is unsafe."""
         return _FlowSweep(self, region, seed, cut).solve()
 
+    def tile_cuts(self, node: Node) -> list[Cut]:
+        """The ways to compute a tensor in tiles, which may run more than once and never write to an input.
+
+        The cut of an item is that of its tuple's op.
+        """
+        if node not in self._tile_cuts:
+            source: Any = node.args[0] if _is_item(node) else node
+            call = call_of(source) if isinstance(node.meta.get("val"), Tensor) else None
+            found = [*self.factors(source), *halo_factors(call)] if call and self._is_tame(node) else []
+            self._tile_cuts[node] = [
+                cut
+                for cut in (factor.cut() for factor in found if not (factor.random or factor.copies))
+                if all(axis.outer == 1 for axis in (*cut.inputs, *cut.outputs) if isinstance(axis, Axis))
+            ]
+        return self._tile_cuts[node]
+
+    def tiles(self, seed: Node, cut: Cut, taken: Collection[Node] = ()) -> dict[Node, Cut]:
+        """Cut `seed` into tiles, and every node that a path of such cuts links to it, but those `taken`."""
+        found, pending = {seed: cut}, [seed]
+        for node in pending:
+            near: list[tuple[Node, Cut]] = []
+            for operand, axis in zip(tile_operands(node), found[node].inputs, strict=True):
+                if axis and operand not in found:
+                    near += [(operand, c) for c in self.tile_cuts(operand) if _dim(operand, c) == axis.dim]
+            dim = _dim(node, found[node])
+            users = (each for user in node.users for each in (user, *filter(_is_item, user.users)))
+            for user in (user for user in users if dim is not None and user not in found):
+                for other in self.tile_cuts(user):
+                    pairs = zip(tile_operands(user), other.inputs, strict=True)
+                    if any(operand is node and axis and axis.dim == dim for operand, axis in pairs):
+                        near += [(user, other)] * (not other.reduces or _is_summary(user, other, node))
+            for neighbour, way in near:
+                if neighbour not in found and neighbour not in taken:
+                    found[neighbour] = way
+                    pending.append(neighbour)
+        return found
+
     def _item_factors(self, node: Node) -> list[Factor]:
         if not _is_item(node):
             return []
@@ -89,6 +129,29 @@ class Propagator:
                 last_read = max([last_read, *(self._position[user] for user in alias.users)])
             self._tame[group] = tame
         return self._tame[group]
+
+
+def tile_operands(node: Node) -> list[Node]:
+    """List the operands of a node's `tile_cuts`."""
+    return operands(node.all_input_nodes[0] if _is_item(node) else node)
+
+
+def tile_merge(node: Node, cut: Cut) -> Axis | Combiner:
+    """Return how the tiles of a node make its value."""
+    item: Any = node.args[1] if _is_item(node) else 0
+    merge: Axis | Combiner = cut.outputs[item]
+    return merge
+
+
+def _dim(node: Node, cut: Cut) -> int | None:
+    merge = tile_merge(node, cut)
+    return merge.dim if isinstance(merge, Axis) else None
+
+
+def _is_summary(node: Node, cut: Cut, source: Node) -> bool:
+    """Whether a partial result for each tile is cheap, as that of a mean over space is."""
+    is_small: bool = node.meta["val"].numel() * cut.size <= source.meta["val"].numel()
+    return is_small and cut.differentiable
 
 
 def _is_item(node: Node) -> bool:
@@ -222,7 +285,7 @@ class _FlowSweep:
         if _is_item(node) and node.args[0] not in inside:
             return True
         # A write must land in memory that was made for this piece.
-        targets = list(self.effects.writes(node))
+        targets = [] if inside[node].factor.copies else list(self.effects.writes(node))
         for target in targets:
             if target not in inside:
                 return True

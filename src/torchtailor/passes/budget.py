@@ -52,12 +52,12 @@ def check_loss_only(loss_only: bool, step: Step) -> bool:
 def required_bytes(trace: Trace) -> int:
     """The smallest budget that this step can be promised to keep: its estimated peak, and some room."""
     levels = trace.ledger.levels()
-    with_scratch = (levels[op.events] + _room_for_scratch(op.facts.counts) for op in trace.ops)
+    with_scratch = (levels[op.events] + room_for_scratch(op.facts.counts) for op in trace.ops)
     peak = int(max(max(levels), max(with_scratch, default=0)))
     return peak + room_at(peak, trace)
 
 
-def _room_for_scratch(counts: Counts) -> float:
+def room_for_scratch(counts: Counts) -> float:
     return max(counts.room, counts.workspace * _OF_SCRATCH.get(counts.family or "", 0))
 
 

@@ -49,6 +49,22 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
+class Tiles:
+    """The ops of a graph that run in spatial tiles. Nothing in it binds them to the planned sizes."""
+
+    wiring: str
+    """A digest of the graph's ops, without their sizes."""
+    cuts: tuple[tuple[int, int, int], ...]
+    """For each op its position, and the dimension that is cut: of its result, or else of its input, or -1."""
+    kept: tuple[int, ...]
+    """The ops whose results are kept whole although they could be computed again."""
+    regions: tuple[Region, ...]
+    """The sweeps over the tiles, in order. A place's `seed` and `last` make the first and last result."""
+    orders: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """The ops whose results lie otherwise in memory than their graph says, with their dimensions' order."""
+
+
+@dataclass(frozen=True, slots=True)
 class Recipe:
     """How one kind of call of a module runs."""
 
@@ -70,6 +86,8 @@ class Recipe:
     regions: tuple[Region, ...] = ()
     listing: tuple[str, ...] = ()
     """The loops written out, for reading only."""
+    tiles: Tiles | None = None
+    """They come first: `regions` lie in the graph in which each sweep is one step."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,13 +51,18 @@ def _alike(rewrites: Sequence[Rewrite], show: Callable[[Recipe], Shown]) -> dict
 
 def _recipe_rows(recipe: Recipe) -> tuple[tuple[str, ...], ...]:
     regions = sorted(recipe.regions, key=lambda region: region.place.first)
-    return tuple(row for region in regions for row in _rows(region, 1)) or (("  frees values early",),)
+    sweeps = (
+        (row for region in recipe.tiles.regions for row in _rows(region, 1, "tiles of "))
+        if recipe.tiles
+        else ()
+    )
+    return (*sweeps, *(row for region in regions for row in _rows(region, 1))) or (("  frees values early",),)
 
 
-def _rows(region: Region, depth: int) -> Iterator[tuple[str, ...]]:
+def _rows(region: Region, depth: int, kind: str = "") -> Iterator[tuple[str, ...]]:
     named = [module for module in region.modules if module] or ["its own code"]
     span = named[0] if len(named) == 1 else f"{named[0]} .. {named[-1]}"
-    label = "  " * depth + (span if depth == 1 else "and in each piece")
+    label = "  " * depth + (kind + span if depth == 1 else "and in each piece")
     pieces = f"{region.pieces} x {region.step}"
     yield label, format_shape(region.shape), str(region.dimension), pieces, format_bytes(region.saving)
     for inner in region.inner:

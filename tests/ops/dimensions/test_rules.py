@@ -90,13 +90,17 @@ def check(call, rng, gradients=True):
         return tensors_in(call.op(*args, **kwargs))
 
     wanted = {flag: observe(call, whole, flag) for flag in {False, gradients}}
-    for factor in factors(call):
+    for factor in factors(call, copying=True):
         for cut, differentiate in itertools.product(map(factor.cut, parts_of(factor)), wanted):
             got = observe(call, lambda inputs, cut=cut: in_pieces(call, cut, inputs, rng), differentiate)
             if cut.random or "empty" in str(call.op):
                 assert [(t.shape, t.dtype) for t in got[0]] == [(t.shape, t.dtype) for t in call.outputs]
             else:
-                torch.testing.assert_close(got, wanted[differentiate], equal_nan=True)
+                expected = wanted[differentiate]
+                if factor.copies and not differentiate:
+                    expected = expected[0], call.inputs
+                if cut.differentiable or not (factor.copies and differentiate):
+                    torch.testing.assert_close(got, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in CASES}))
@@ -110,6 +114,20 @@ def test_pieces_merge_into_the_whole(name):
         check(call, rng, gradients=name not in ("floor_divide", "copy", "lift_fresh_copy"))
         on_meta = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (call.args, kwargs, call.result))
         assert [c.inputs for c in cuts(Call(call.op, *on_meta))] == [c.inputs for c in cuts(call)]
+
+
+@pytest.mark.parametrize(
+    "name", ["scatter_add", "scatter_add_", "index_add", "index_add_", "scatter_reduce_.two"]
+)
+def test_the_updates_of_a_scatter_are_cut(name):
+    rng, index = random.Random(name), torch.tensor([4, 0, 4, 2, 4, 0, 2])
+    index = index if name.startswith("index") else index[:, None].expand(7, 3)
+    ways = itertools.product(("sum", "amax", "amin"), (True, False)) if "reduce" in name else [(None, True)]
+    for reduce, with_self in ways:
+        args = (r(6, 3), 0, index, r(7, 3), *[reduce] * bool(reduce))
+        call = ran(overload(name), args, {"include_self": with_self} if reduce else {})
+        assert sum(f.copies for f in factors(call, copying=True)) == (reduce != "sum" or with_self)
+        check(call, rng)
 
 
 def test_a_quantised_layer_is_cut_by_rows():

@@ -1,7 +1,7 @@
 """Where a tensor is cut, and how its pieces are taken and put together."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ class Axis(NamedTuple):
     inner: int = 1
     before: int = 0
     after: int = 0
+    halo: Callable[[Any, Any, int], tuple[Any, Any]] | None = None
+    """Maps the bounds of a piece, and `size`, to the entries that it takes. Such pieces may overlap."""
 
     @property
     def extent(self) -> int:
@@ -52,15 +54,25 @@ class Axis(NamedTuple):
     def shape(self, whole: Sequence[int], start: int, stop: int) -> tuple[int, ...]:
         return (*whole[: self.dim], self.length(start, stop), *whole[self.dim + 1 :])
 
+    def span(self, start: Any, stop: Any) -> tuple[Any, Any]:
+        """Return the bounds of a piece within each of the `outer` runs of its dimension."""
+        low, high = self.halo(start, stop, self.size) if self.halo else (start, stop)
+        return (self.before + low) * self.inner, (self.before + high) * self.inner
+
     def take(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         """The piece: a view if `outer` is 1, and otherwise perhaps a copy."""
         if self.outer == 1:
-            return tensor.narrow(self.dim, (self.before + start) * self.inner, self.length(start, stop))
+            low, high = map(int, self.span(start, stop))
+            return tensor.narrow(self.dim, low, high - low)
         return self._window(tensor, start, stop).flatten(self.dim, self.dim + 1)
 
     def put(self, tensor: Tensor, piece: Tensor, start: int, stop: int) -> None:
         window = self._window(tensor, start, stop)
         window.copy_(piece.unflatten(self.dim, window.shape[self.dim : self.dim + 2]))
+
+    def add(self, tensor: Tensor, piece: Tensor, start: int, stop: int) -> None:
+        window = self._window(tensor, start, stop)
+        window.add_(piece.unflatten(self.dim, window.shape[self.dim : self.dim + 2]))
 
     def join(self, pieces: Sequence[Tensor]) -> Tensor:
         parts = [
@@ -70,4 +82,5 @@ class Axis(NamedTuple):
 
     def _window(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         rows: Tensor = tensor.unflatten(self.dim, (self.outer, self.extent * self.inner))
-        return rows.narrow(self.dim + 1, (self.before + start) * self.inner, (stop - start) * self.inner)
+        low, high = map(int, self.span(start, stop))
+        return rows.narrow(self.dim + 1, low, high - low)

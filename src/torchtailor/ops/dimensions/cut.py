@@ -1,17 +1,20 @@
 """From a rule's labels to the ways in which a call can be cut."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from torchtailor._torch.schema import Op, parameters
-from torchtailor.ops.call import Call, tensors_in
+from torchtailor.ops.call import Backend, Call, tensors_in
 from torchtailor.ops.dimensions.axis import Axis, Combiner
+from torchtailor.ops.dimensions.halo import Tile
 from torchtailor.ops.dimensions.rule import Dimensions, Label, Labels, Piece, Runner
+from torchtailor.ops.dimensions.statistics import Statistics
 from torchtailor.ops.registry import rule_of
 from torchtailor.ops.traits import traits_of
 
@@ -28,6 +31,12 @@ class Factor:
     runner: Runner | None = None
     unread: frozenset[int] = frozenset()
     random: bool = False
+    copies: bool = False
+    """Whether each piece makes a whole result of its own, and writes to no input even if the op does."""
+    statistics: Statistics | None = None
+    """If set, a piece needs the statistics of all pieces, and `Cut.run` is of no use."""
+    backend: Backend = "cpu"
+    """The one that `runner` should suit."""
 
     def cut(self, part: Axis | None = None) -> "Cut":
         """Cut it all, or the `part` of it, whose `dim` is ignored."""
@@ -49,6 +58,8 @@ class Factor:
 
 
 def _within(place: Axis, part: Axis) -> Axis:
+    if place.halo:
+        return place
     outer, inner = place.outer * part.outer, place.inner * part.inner
     return Axis(place.dim, part.size, outer, inner, place.before + part.before, place.after + part.after)
 
@@ -102,7 +113,9 @@ class Cut:
         if factor.runner is None:
             return factor.op(*args, **kwargs)
         shape = first.shape(factor.shape, start, stop) if isinstance(first, Axis) else factor.shape
-        return factor.runner(Call(factor.op, args, kwargs), Piece(self.part, start, stop, shape))
+        return factor.runner(
+            Call(factor.op, args, kwargs, backend=factor.backend), Piece(self.part, start, stop, shape)
+        )
 
 
 def cuts(call: Call) -> list[Cut]:
@@ -110,10 +123,12 @@ def cuts(call: Call) -> list[Cut]:
     return [f.cut() for f in factors(call) if all(axis is None or axis.covers for axis in f.inputs)]
 
 
-def factors(call: Call) -> list[Factor]:
-    """Those that can be cut, also through a slice. Reads only shapes and dtypes."""
-    rule = rule_of(call.op).dimensions if _is_static(call) else None
-    dimensions = rule(call) if rule else Dimensions()
+def factors(call: Call, *, copying: bool = False) -> list[Factor]:
+    """Those that can be cut, also through a slice. Reads only shapes and dtypes.
+
+    Those whose pieces each need a copy of an input are left out, unless `copying`.
+    """
+    dimensions = _dimensions(call)
     if not dimensions.outputs:
         return []
     names, labels = zip(*_input_labels(call, dimensions), strict=True) if call.inputs else ((), ())
@@ -129,7 +144,7 @@ def factors(call: Call) -> list[Factor]:
         ]
         # A whole tensor would be written once for every piece.
         repeats = any(name in written and axis is None for name, axis in zip(names, inputs, strict=True))
-        if None not in outputs and not repeats:
+        if None not in outputs and (copying if label in dimensions.copying else not repeats):
             found.append(
                 Factor(
                     call.op,
@@ -140,9 +155,41 @@ def factors(call: Call) -> list[Factor]:
                     dimensions.run.get(label),
                     frozenset(index for index, name in enumerate(names) if name in unread),
                     traits_of(call.op).draws_numbers(values),
+                    label in dimensions.copying,
                 )
             )
     return found
+
+
+def halo_factors(call: Call) -> list[Factor]:
+    """Those that only tiles can cut: a piece needs its neighbours' rows, or statistics over all pieces."""
+    dimensions = _dimensions(call)
+    if not (dimensions.stencil or dimensions.statistics) or len(call.outputs) != 1 or not call[0].numel():
+        return []
+    rank, shape, found = call[0].ndim, tuple(call.result.shape), []
+    others = (None,) * (len(call.inputs) - 1)
+    for dim in (dim for dim in range(rank) if len(shape) == rank and shape[dim] > 1):
+        output = Axis(dim, shape[dim])
+        factor = functools.partial(Factor, call.op, shape[dim], outputs=(output,), shape=shape)
+        if dimensions.statistics and dim >= 2:
+            found.append(factor(inputs=(output, *others), statistics=dimensions.statistics))
+        elif dimensions.stencil and (stencil := dimensions.stencil(dim - rank)):
+            source = Axis(dim, call[0].shape[dim], halo=stencil.halo) if stencil.halo else None
+            runner = functools.partial(_run_tile, stencil.run, dim - rank, source)
+            found.append(factor(inputs=(source, *others), runner=runner))
+    return found
+
+
+def _run_tile(
+    run: Callable[[Call, Tile], Tensor], dim: int, source: Axis | None, call: Call, piece: Piece
+) -> Tensor:
+    offset = int(source.span(piece.start, piece.stop)[0]) if source else 0
+    return run(call, Tile(dim, piece.start, piece.stop, offset))
+
+
+def _dimensions(call: Call) -> Dimensions:
+    rule = rule_of(call.op).dimensions if _is_static(call) else None
+    return rule(call) if rule else Dimensions()
 
 
 def _is_static(call: Call) -> bool:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torchtailor._torch.schema import parameters
 from torchtailor.ops.call import Call
 from torchtailor.ops.dimensions.axis import Axis, Combiner
+from torchtailor.ops.dimensions.halo import Stencil
+from torchtailor.ops.dimensions.statistics import Statistics
 
 Label = str | int
 Labels = Sequence[Label | tuple[Label, ...] | None]
@@ -70,6 +72,12 @@ class Dimensions:
     """Factors that are there only to give the others their place in a product."""
     unread: tuple[str | int, ...] = ()
     """Parameters that lend only their dtype, device or shape."""
+    copying: Collection[Label] = ()
+    """Factors whose `run` works on a copy of a whole input, which the op itself would write to or add to."""
+    stencil: Callable[[int], Stencil | None] | None = None
+    """For a dimension that has no factor, counted from the end: how tiles with halos can cut it."""
+    statistics: Statistics | None = None
+    """For a norm over space, which tiles can cut once its statistics are known."""
 
 
 def every(tensor: Tensor, but: Iterable[int] = ()) -> list[int | None]:

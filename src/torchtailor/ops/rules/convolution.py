@@ -1,20 +1,24 @@
 """Rules for convolutions, timed as cuDNN and oneDNN run them.
 
-Every tap of the filter counts, those that fall on padding included. A spatial dimension can be cut only where
-pieces need none of their neighbours.
+Every tap of the filter counts, those that fall on padding included.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchtailor._torch.schema import op_name
 from torchtailor.hardware.roofline import Kernel, kernel_time
 from torchtailor.ops.call import Call
+from torchtailor.ops.dimensions.halo import Halo, Stencil, Tile, per_dimension
 from torchtailor.ops.dimensions.rule import Dimensions, added_once, invoke
 from torchtailor.ops.formulas import bias_flops, elements, needs_grad, output_elements, per_output
+from torchtailor.ops.kernels.cpu.conv_problem import SMALL_INPUT
 from torchtailor.ops.registry import rule
 from torchtailor.ops.rules.matmul import on_tensor_cores, precision_of, tiled_flops, unaligned_steps
 from torchtailor.ops.rules.spatial import BILINEAR
@@ -242,7 +246,85 @@ def _convolution_dimensions(call: Call) -> Dimensions:
         reduced={"in": "sum"},
         run={"in": added_once("bias"), "groups": lambda part, piece: invoke(part, groups=piece.length)},
         sizes={"groups": groups, major: weight.shape[0] // groups, minor: weight.shape[1]},
+        stencil=functools.partial(_transposed_stencil if transposed else _convolution_stencil, call),
     )
+
+
+def _geometry(call: Call, dim: int) -> tuple[int, int, tuple[int, int]]:
+    """Return the stride along a dimension, the rows that the filter spans, and the padding at each end."""
+    rank, padding = call["weight"].ndim - 2, call["padding"]
+    span = (call["weight"].shape[dim] - 1) * per_dimension(call["dilation"], rank)[dim] + 1
+    if isinstance(padding, str):
+        ends = ((span - 1) // 2, span // 2) if padding == "same" else (0, 0)
+    else:
+        ends = (per_dimension(padding, rank)[dim],) * 2
+    return per_dimension(call["stride"], rank)[dim], span, ends
+
+
+def _convolution_stencil(call: Call, dim: int) -> Stencil | None:
+    rank = call["weight"].ndim - 2
+    if dim < -rank:
+        return None
+    stride, span, (before, _) = _geometry(call, dim)
+    halo = Halo(stride, -before, span - 1 - before)
+    ends = [(0, 0) if other == dim else _geometry(call, other)[2] for other in range(-rank, 0)]
+    # "same" pads one more at the far end of an even filter.
+    uneven = [width for near, far in reversed(ends) for width in (0, far - near)]
+    # `conv2d` and its like have one overload for "same" and one for numbers.
+    op = call.op.overloadpacket.default
+
+    def convolve(part: Call, source: Tensor, rows: Tile) -> Any:
+        source = torch.constant_pad_nd(source, uneven) if any(uneven) else source
+        return invoke(Call(op, (source, *part.args[1:]), part.kwargs), padding=[near for near, _ in ends])
+
+    return Stencil(halo, functools.partial(_convolve_tile, halo, convolve))
+
+
+def _transposed_stencil(call: Call, dim: int) -> Stencil | None:
+    rank = call["weight"].ndim - 2
+    if dim < -rank:
+        return None
+    stride, span, (before, _) = _geometry(call, dim)
+    halo = Halo(1, before - max(span - stride, 0), before, stride)
+
+    def convolve(part: Call, source: Tensor, rows: Tile) -> Any:
+        first = rows.offset * stride - before
+        short = max(rows.stop - first - (source.shape[dim] - 1) * stride - span, 0)
+        padding = rows.replacing(part["padding"], rank, 0)
+        extra = rows.replacing(part["output_padding"], rank, short)
+        return rows.cropped(invoke(part, input=source, padding=padding, output_padding=extra), first)
+
+    return Stencil(halo, functools.partial(_convolve_tile, halo, convolve))
+
+
+def _convolve_tile(
+    halo: Halo, convolve: Callable[[Call, Tensor, Tile], Tensor], call: Call, tile: Tile
+) -> Tensor:
+    """Pad a tile with zeros where it meets an edge, and `convolve` it without padding along the cut."""
+
+    def window(start: int, length: int) -> tuple[Tensor, Tile]:
+        low, high = map(int, halo.reach(start, start + length))
+        return tile.padded(call[0], low, high), Tile(tile.dim, start, start + length, low)
+
+    if not _is_too_thin(call):
+        return convolve(call, *window(tile.start, tile.length))
+    half = math.ceil(tile.length / 2 / halo.per) * halo.per
+    first, rows = window(tile.start, half)
+    pair = torch.cat([first, window(tile.start + half, half)[0]])
+    del first
+    return tile.cropped(torch.cat(convolve(call, pair, rows).split(1), tile.dim), tile.start)
+
+
+def _is_too_thin(call: Call) -> bool:
+    """Whether a slab of a volume had better run as a batch of its two halves.
+
+    Alone, torch would unfold it in place of calling oneDNN, at 27 times its memory and four times the time.
+    """
+    source, weight = call[0], call["weight"]
+    is_one_volume = source.ndim == weight.ndim == 5 and len(source) == 1 and call["groups"] == 1
+    is_on_cpu = call.backend == "cpu" and source.is_cpu and source.dtype == torch.float32
+    is_small = source.shape[:4].numel() <= SMALL_INPUT
+    return bool(is_one_volume and is_on_cpu and is_small and weight.shape[3:] != (1, 1))
 
 
 def _is_local(call: Call, dim: int) -> bool:

@@ -1,22 +1,27 @@
 """Rules for lookups and scatters. Only those that accumulate do arithmetic.
 
-The dimension that is indexed cannot be cut, except in an embedding.
+The dimension that is indexed cannot be cut, except in an embedding. The updates of a scatter can, if they
+add up or if it takes their extreme: each piece then gives a partial result.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchtailor._torch.schema import op_name
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Call
-from torchtailor.ops.dimensions.rule import Dimensions, Label, Piece, alike, every, invoke, keep_whole
+from torchtailor.ops.dimensions.axis import Combiner
+from torchtailor.ops.dimensions.rule import Dimensions, Label, Piece, Runner, alike, every, invoke, keep_whole
 from torchtailor.ops.formulas import elements, per_input
 from torchtailor.ops.registry import rule
 from torchtailor.ops.rules.movement import rearrange_time
 from torchtailor.ops.work import Job, footprint, read, traffic, written
 
 _CACHE_LINE = 64
+_UPDATES = "updates"
 
 
 def gather_time(job: Job) -> list[Kernel]:
@@ -104,7 +109,35 @@ def _index_select_dimensions(call: Call) -> Dimensions:
 
 def _index_add_dimensions(call: Call) -> Dimensions:
     labels = every(call[0], but=[call["dim"]])
-    return Dimensions({0: labels, "source": labels}, [labels])
+    if "index_copy" in op_name(call.op) or not call[0].ndim:
+        return Dimensions({0: labels, "source": labels}, [labels])
+    source = [_UPDATES if label is None else label for label in labels]
+    return Dimensions(
+        {0: labels, "index": [_UPDATES], "source": source}, [labels], **_partial("sum", _add_some)
+    )
+
+
+def _partial(combiner: Combiner, run: Runner) -> dict[str, Any]:
+    return {"reduced": {_UPDATES: combiner}, "run": {_UPDATES: run}, "copying": [_UPDATES]}
+
+
+def _add_some(call: Call, piece: Piece) -> Any:
+    """Only the first piece adds to the op's first argument."""
+    base = call[0].clone() if piece.start == 0 else torch.zeros_like(call[0])
+    return invoke(call, self=base)
+
+
+def _extreme_of_some(call: Call, piece: Piece) -> Any:
+    """Every piece gets the whole index, so that the first can tell which entries no update reaches."""
+    base, dim, index = call[0], call["dim"] % call[0].ndim, call["index"]
+    largest = math.inf if base.is_floating_point() else torch.iinfo(base.dtype).max
+    smallest = -math.inf if base.is_floating_point() else torch.iinfo(base.dtype).min
+    neutral = smallest if call["reduce"] == "amax" else largest
+    if piece.start:
+        base = torch.full_like(base, neutral)
+    else:
+        base = base.clone() if call["include_self"] else base.scatter(dim, index, neutral)
+    return invoke(call, self=base, index=piece.of(index, dim), include_self=True)
 
 
 def _uncuttable(call: Call) -> list[int]:
@@ -121,6 +154,23 @@ def _gather_dimensions(call: Call) -> Dimensions:
 
 def _scatter_dimensions(call: Call) -> Dimensions:
     return alike(call, every(call[0], but=_uncuttable(call)))
+
+
+def _scatter_reduce_dimensions(call: Call) -> Dimensions:
+    labels, dim, reduce = every(call[0], but=_uncuttable(call)), call["dim"], call.get("reduce", "sum")
+    adds = reduce == "sum" and call.get("include_self", True)
+    if not labels or call["index"].shape[dim] != call["src"].shape[dim] or call[0].dtype == torch.bool:
+        return _scatter_dimensions(call)
+    updates: list[Any] = [*labels]
+    updates[dim] = _UPDATES
+    if adds:
+        return Dimensions(
+            {0: labels, "index": updates, "src": updates}, [labels], **_partial("sum", _add_some)
+        )
+    if reduce in ("amax", "amin"):
+        partial = _partial("max" if reduce == "amax" else "min", _extreme_of_some)
+        return Dimensions({0: labels, "index": labels, "src": updates}, [labels], **partial)
+    return _scatter_dimensions(call)
 
 
 def _scatter_flops(call: Call) -> int:
@@ -150,8 +200,9 @@ rule("index_add index_add_", "indexing", per_input(1, "source"), dimensions=_ind
 rule("index_copy index_copy_", "indexing", dimensions=_index_add_dimensions)
 rule("index_reduce", "indexing", per_input(1, "source"))
 rule("gather", "indexing", time=gather_time, dimensions=_gather_dimensions)
-rule("scatter scatter_ scatter_reduce", "indexing", _scatter_flops, dimensions=_scatter_dimensions)
-rule("scatter_add scatter_add_", "indexing", per_input(1, "index"), dimensions=_scatter_dimensions)
+rule("scatter scatter_", "indexing", _scatter_flops, dimensions=_scatter_dimensions)
+rule("scatter_reduce scatter_reduce_", "indexing", _scatter_flops, dimensions=_scatter_reduce_dimensions)
+rule("scatter_add scatter_add_", "indexing", per_input(1, "index"), dimensions=_scatter_reduce_dimensions)
 rule("one_hot", dimensions=_one_hot_dimensions)
 rule("repeat_interleave.self_int", dimensions=_repeat_interleave_dimensions)
 rule("index_fill repeat_interleave max_unpool2d max_unpool3d value_selecting_reduction_backward", "indexing")

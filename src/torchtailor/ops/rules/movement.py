@@ -1,5 +1,6 @@
 """Rules for ops that copy, cast, join, pad or reorder elements. Only those that accumulate do arithmetic."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torchtailor._torch.schema import op_name
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Call
-from torchtailor.ops.dimensions.rule import Dimensions, Piece, alike, along_dim, elementwise, every
+from torchtailor.ops.dimensions.halo import Halo, Stencil, Tile
+from torchtailor.ops.dimensions.rule import Dimensions, Piece, alike, along_dim, elementwise, every, invoke
 from torchtailor.ops.formulas import per_input
 from torchtailor.ops.registry import Effect, rule
 from torchtailor.ops.rules.factories import constant_fill
 from torchtailor.ops.rules.pointwise import elementwise_loop
-from torchtailor.ops.rules.spatial import planes_whole
+from torchtailor.ops.rules.spatial import planes
 from torchtailor.ops.rules.views import labels_of_parts, labels_with_and_without
 from torchtailor.ops.work import Job, footprint, is_channels_last, is_dense, traffic, written_elements
 
@@ -113,7 +115,34 @@ def _fill_then_copy_time(job: Job) -> list[Kernel]:
 def _pad_dimensions(call: Call) -> Dimensions:
     widths = call["pad"]
     padded = [-1 - index // 2 for index, width in enumerate(widths) if not isinstance(width, int) or width]
-    return alike(call, every(call[0], but=padded))
+    return alike(call, every(call[0], but=padded), stencil=functools.partial(_pad_stencil, call))
+
+
+def _pad_stencil(call: Call, dim: int) -> Stencil | None:
+    widths, at, mode = list(call["pad"]), -2 - 2 * dim, call.get("mode", "constant")
+    before, after = widths[at : at + 2] or (0, 0)
+    if not (before or after) or (mode != "constant" and min(before, after) < 0):
+        return None
+    size = call[0].shape[dim]
+
+    def pad(part: Call, source: Any, ends: tuple[int, int]) -> Any:
+        changed = [*widths[:at], *ends, *widths[at + 2 :]]
+        return invoke(part, self=source, pad=changed) if any(changed) else source
+
+    def wrap_around(part: Call, tile: Tile) -> Any:
+        rows = torch.arange(tile.start - before, tile.stop - before, device=part[0].device) % size
+        return pad(part, part[0].index_select(dim, rows), (0, 0))
+
+    def run(part: Call, tile: Tile) -> Any:
+        start, stop = tile.start - before, tile.stop - before
+        if mode == "constant":
+            return pad(part, tile.padded(part[0], start, stop, part["value"] or 0), (0, 0))
+        ends = max(-start, 0), max(stop - size, 0)
+        return tile.cropped(pad(part, part[0], ends), tile.offset + before - ends[0])
+
+    if mode == "circular":
+        return Stencil(None, wrap_around)
+    return Stencil(Halo(1, -before, -before, mirrored=(before, after) if mode == "reflect" else (0, 0)), run)
 
 
 def _select_scatter_dimensions(call: Call) -> Dimensions:
@@ -166,6 +195,15 @@ def _triangle_dimensions(call: Call) -> Dimensions:
     return alike(call, every(call[0]), run={dim: along(dim) for dim in (matrix, matrix + 1)})
 
 
+def _shuffle_stencil(call: Call, dim: int) -> Stencil | None:
+    factor = call[1]
+    if dim < -2:
+        return None
+    if op_name(call.op) == "aten.pixel_unshuffle":
+        return Stencil(Halo(factor, 0, factor - 1), lambda part, tile: invoke(part))
+    return Stencil(Halo(1, 0, 0, factor), lambda part, tile: tile.cropped(invoke(part), tile.offset * factor))
+
+
 rule("flip roll", "copy", time=_shuffle_time, dimensions=_along_several_dimensions)
 rule("triu tril", "copy", time=_shuffle_time, dimensions=_triangle_dimensions)
 rule("im2col", "copy", time=_shuffle_time)
@@ -173,5 +211,5 @@ rule("col2im unfold_backward", "copy", per_input(1), time=_shuffle_time)
 for _rank in (1, 2, 3):
     rule(f"reflection_pad{_rank}d replication_pad{_rank}d", "copy", time=_shuffle_time)
     rule(f"reflection_pad{_rank}d_backward replication_pad{_rank}d_backward", "copy", per_input(1))
-rule("pixel_shuffle pixel_unshuffle", "copy", dimensions=planes_whole(3))
+rule("pixel_shuffle pixel_unshuffle", "copy", dimensions=planes(3, _shuffle_stencil))
 rule("rot90 channel_shuffle native_channel_shuffle", "copy")

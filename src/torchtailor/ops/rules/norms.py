@@ -1,15 +1,19 @@
 """Rules for normalisation layers.
 
-Arithmetic done once for a whole row or channel is not counted. The dimensions that a statistic is taken over
-cannot be cut.
+Arithmetic done once for a whole row or channel is not counted. Of the dimensions that a statistic is taken
+over, only tiles can cut those of space.
 """
 
 import math
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Call
 from torchtailor.ops.dimensions.rule import Dimensions, every, invoke
+from torchtailor.ops.dimensions.statistics import Statistics, mean_and_variance
 from torchtailor.ops.formulas import elements, given, needs_grad, per_input
 from torchtailor.ops.registry import Formula, rule
 from torchtailor.ops.rules.reductions import THREAD_BLOCK
@@ -93,7 +97,13 @@ def _group_norm_dimensions(call: Call) -> Dimensions:
         run={"groups": lambda part, piece: invoke(part, num_groups=piece.length)},
         sizes={"groups": groups, "members": call[0].shape[1] // groups},
         whole=["members"],
+        statistics=_group_statistics,
     )
+
+
+def _group_statistics(call: Call, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    grouped = sums.unflatten(2, (call["num_groups"], -1))
+    return mean_and_variance(grouped.mean(3, keepdim=True).expand_as(grouped).flatten(2), count)
 
 
 rule("group_norm", dimensions=_group_norm_dimensions)
@@ -133,17 +143,31 @@ def _batch_norm_time(job: Job) -> list[Kernel]:
     return [Kernel(kind, moved, operands * elements * (1 + idle if by_planes or not job.on_gpu else 0.4))]
 
 
-def _by_channel(call: Call, whole: Any) -> Dimensions:
+def _by_channel(call: Call, whole: Any, statistics: Statistics) -> Dimensions:
     labels = every(call[0], but=whole)
-    return Dimensions({0: labels, **{name: [1] for name in _PER_CHANNEL}}, [labels])
+    inputs: Any = {0: labels, **{name: [1] for name in _PER_CHANNEL}}
+    return Dimensions(inputs, [labels], statistics=statistics if whole else None)
+
+
+def _instance_statistics(call: Call, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    mean, variance = mean_and_variance(sums, count)
+    with torch.no_grad():
+        for name, seen in (("running_mean", mean), ("running_var", variance * (count / (count - 1)))):
+            if (running := call[name]) is not None:
+                running.data.lerp_(seen.mean(0).to(running.dtype), call["momentum"])
+    return mean, variance
+
+
+def _batch_statistics(call: Call, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return _instance_statistics(call, sums.sum(1, keepdim=True), count * sums.shape[1])
 
 
 def _batch_norm_dimensions(call: Call) -> Dimensions:
-    return _by_channel(call, [0, *range(2, call[0].ndim)] if call["training"] else ())
+    return _by_channel(call, [0, *range(2, call[0].ndim)] if call["training"] else (), _batch_statistics)
 
 
 def _instance_norm_dimensions(call: Call) -> Dimensions:
-    return _by_channel(call, range(2, call[0].ndim) if call["use_input_stats"] else ())
+    return _by_channel(call, range(2, call[0].ndim) if call["use_input_stats"] else (), _instance_statistics)
 
 
 rule("batch_norm", dimensions=_batch_norm_dimensions)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Call
-from torchtailor.ops.dimensions.rule import Dimensions, alike, every
+from torchtailor.ops.dimensions.halo import Halo, Stencil, per_dimension
+from torchtailor.ops.dimensions.rule import Dimensions, alike, every, invoke
 from torchtailor.ops.formulas import elements, output_elements, per_input, per_output
-from torchtailor.ops.registry import Effect, Formula, rule
+from torchtailor.ops.registry import DimensionRule, Effect, Formula, rule
+from torchtailor.ops.rules.resampling import interpolation_stencil
 from torchtailor.ops.work import Job, footprint, is_channels_last, traffic, written
 
 BILINEAR = 8
@@ -26,9 +28,42 @@ def pooling_time(job: Job) -> list[Kernel]:
     return [Kernel("pooling", traffic(job.call) + fill, job.other_flops + results * _WINDOW_START)]
 
 
-def planes_whole(rank: int) -> Callable[[Call], Dimensions]:
-    """Keep the last `rank` dimensions whole, since pieces of them would need their neighbours."""
-    return lambda call: alike(call, every(call[0], but=range(-rank, 0)))
+def planes(rank: int, stencil: Callable[[Call, int], Stencil | None] | None = None) -> DimensionRule:
+    """The rule of an op that mixes neighbours in its last `rank` dimensions. Only a `stencil` cuts those."""
+
+    def dimensions(call: Call) -> Dimensions:
+        def along(dim: int) -> Stencil | None:
+            return stencil(call, dim) if stencil and dim >= -rank else None
+
+        return alike(call, every(call[0], but=range(-rank, 0)), stencil=along)
+
+    return dimensions
+
+
+def _pooled(rank: int) -> DimensionRule:
+    """A tile is pooled with the op's own padding, and the rows that a false edge spoils are dropped."""
+
+    def stencil(call: Call, dim: int) -> Stencil:
+        kernel, stride, padding, dilation = (
+            per_dimension(each, rank)[dim]
+            for each in (
+                call["kernel_size"],
+                call["stride"] or call["kernel_size"],
+                call["padding"] or 0,
+                call.get("dilation") or 1,
+            )
+        )
+        span = (kernel - 1) * dilation + 1
+        overhangs = padding or (call.result.shape[dim] - 1) * stride + span > call[0].shape[dim]
+        spoilt = math.ceil((span + padding) / stride) if overhangs else 0
+        halo = Halo(stride, -spoilt * stride, span - 1)
+        return Stencil(halo, lambda part, tile: tile.cropped(invoke(part), tile.offset // stride))
+
+    return planes(rank, stencil)
+
+
+def _interpolated(rank: int, taps: int) -> DimensionRule:
+    return planes(rank, functools.partial(interpolation_stencil, taps=taps))
 
 
 # Pooling.
@@ -49,23 +84,24 @@ def _larger_side(call: Call) -> int:
     return max(elements(call[0]), output_elements(call))
 
 
-rule("avg_pool1d", "pooling", _window_flops(1), dimensions=planes_whole(1))
-rule("adaptive_avg_pool1d", "pooling", _larger_side, dimensions=planes_whole(1))
-rule("max_pool1d adaptive_max_pool1d", dimensions=planes_whole(1))
+rule("avg_pool1d", "pooling", _window_flops(1), dimensions=_pooled(1))
+rule("adaptive_avg_pool1d", "pooling", _larger_side, dimensions=planes(1))
+rule("max_pool1d", dimensions=_pooled(1))
+rule("adaptive_max_pool1d", dimensions=planes(1))
 rule("quantized_max_pool1d", "pooling", _window_flops(1))
 for _rank in (2, 3):
-    _max, _average, _planes = f"max_pool{_rank}d", f"avg_pool{_rank}d", planes_whole(_rank)
-    rule(_max, dimensions=_planes)
-    rule(_average, "pooling", _window_flops(_rank), dimensions=_planes)
+    _max, _average, _planes = f"max_pool{_rank}d", f"avg_pool{_rank}d", planes(_rank)
+    rule(_max, dimensions=_pooled(_rank))
+    rule(_average, "pooling", _window_flops(_rank), dimensions=_pooled(_rank))
     rule(f"fractional_{_max} mkldnn_{_max} quantized_{_max}", "pooling", _window_flops(_rank))
     rule(f"adaptive_{_average} adaptive_{_max}", "pooling", _larger_side, dimensions=_planes)
     rule(f"{_average}_backward", "pooling", _window_flops(_rank, backward=True))
     rule(f"{_max}_with_indices_backward fractional_{_max}_backward", "pooling", per_input(1))
     rule(f"mkldnn_{_max}_backward adaptive_{_max}_backward", "pooling", per_input(1))
-rule("max_pool2d_with_indices", "pooling", _window_flops(2), dimensions=planes_whole(2))
+rule("max_pool2d_with_indices", "pooling", _window_flops(2), dimensions=planes(2))
 rule("max_pool3d_with_indices", "pooling", _window_flops(3))
 rule("max_pool2d_backward", "pooling", per_input(1))
-rule("_adaptive_avg_pool2d", "pooling", _larger_side, dimensions=planes_whole(2))
+rule("_adaptive_avg_pool2d", "pooling", _larger_side, dimensions=planes(2))
 rule(
     """_adaptive_avg_pool3d mkldnn_adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d_backward
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward""",
@@ -106,13 +142,12 @@ for _mode, (_rank, _taps) in _INTERPOLATIONS.items():
         "pooling",
         per_output(2 * _taps),
         time=_interpolation_time,
-        dimensions=planes_whole(_rank),
+        dimensions=_interpolated(_rank, 4 if "cubic" in _mode else 2),
     )
     rule(f"upsample_{_mode}_backward", "pooling", per_input(2 * _taps))
 for _rank in (1, 2, 3):
     _nearest, _exact = f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"
-    rule(_nearest, "pooling", dimensions=planes_whole(_rank))
-    rule(_exact, "pooling")
+    rule(f"{_nearest} {_exact}", "pooling", dimensions=_interpolated(_rank, 1))
     rule(f"{_nearest}_backward {_exact}_backward", "pooling", per_input(1))
 for _mode, _taps in {"bilinear2d": 4, "bicubic2d": 16, "lanczos2d": 36}.items():
     rule(f"_upsample_{_mode}_aa _upsample_{_mode}_aa_backward", "pooling", _antialiased_flops(_taps))

@@ -17,8 +17,12 @@ from torchtailor.trace.folding import are_ghosts, counted, forget_values
 Gradients = list[Tensor | None]
 
 
-def run_differentiably(pieces: Pieces, wholes: Sequence[Tensor]) -> Sequence[Tensor]:
-    results: Sequence[Tensor] = _Loop.apply(pieces, *wholes)
+def is_recorded(wholes: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(whole.requires_grad for whole in wholes)
+
+
+def run_loop(pieces: Pieces, *wholes: Tensor) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = _Loop.apply(pieces, *wholes) if is_recorded(wholes) else pieces.run(wholes)
     return results
 
 
@@ -28,7 +32,7 @@ class _Loop(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pieces: Pieces, *wholes: Tensor) -> tuple[Tensor, ...]:
-        ctx.pieces, ctx.modes = pieces, _Modes(wholes, pieces.loop.cutting.is_random)
+        ctx.pieces, ctx.modes = pieces, _Modes(wholes, pieces.is_random)
         ctx.save_for_backward(*wholes)
         ctx.set_materialize_grads(False)
         ctx.loss = _loss_index(pieces, wholes, ctx.modes)
@@ -69,10 +73,9 @@ def _forward_turn(sums: "_Sums", results: Results, loss: int | None, start: int,
     """Returns the outputs that take no gradient."""
     if loss is None:
         results.add(sums.pieces.body(start, stop, *sums.pieces.take(sums.wholes, start, stop)), start, stop)
-        examples = (node.meta["val"] for node in sums.pieces.loop.cutting.outputs)
         return [
             index
-            for index, example in enumerate(examples)
+            for index, example in enumerate(sums.pieces.examples)
             if not (example.is_floating_point() or example.is_complex())
         ]
     leaves, parts = sums.record(start, stop)
@@ -91,7 +94,7 @@ def _backward_turn(
         leaves, parts = sums.record(start, stop)
     seeds = [
         (part, merge.take(gradient, start, stop) if isinstance(merge, Axis) else gradient)
-        for part, merge, gradient in zip(parts, sums.pieces.loop.cutting.merges, given, strict=True)
+        for part, merge, gradient in zip(parts, sums.pieces.merges, given, strict=True)
         if gradient is not None
     ]
     del parts
@@ -100,12 +103,10 @@ def _backward_turn(
 
 def _loss_index(pieces: Pieces, wholes: Sequence[Tensor], modes: "_Modes") -> int | None:
     """The loop's one scalar sum. In float16, gradients need the loss scale that only backward knows."""
-    cutting = pieces.loop.cutting
     if torch.float16 in (modes.dtype, *(whole.dtype for whole in wholes)):
         return None
-    examples = [node.meta["val"] for node in cutting.outputs]
-    sums = [i for i, v in enumerate(examples) if v.numel() == 1 and v.dtype.is_floating_point]
-    return sums[0] if len(sums) == 1 and cutting.merges[sums[0]] == "sum" else None
+    sums = [i for i, v in enumerate(pieces.examples) if v.numel() == 1 and v.dtype.is_floating_point]
+    return sums[0] if len(sums) == 1 and pieces.merges[sums[0]] == "sum" else None
 
 
 class _Sums:
@@ -145,10 +146,9 @@ class _Sums:
             dtype = whole.dtype if axis else accumulator_dtype(whole)
             total = self._totals[index] = torch.zeros_like(whole, dtype=dtype)
         if axis:
-            rows = total.unflatten(axis.dim, (axis.outer, axis.extent * axis.inner))
-            total = rows.narrow(axis.dim + 1, (axis.before + start) * axis.inner, (stop - start) * axis.inner)
-            gradient = gradient.unflatten(axis.dim, total.shape[axis.dim : axis.dim + 2])
-        total.add_(gradient)
+            axis.add(total, gradient, start, stop)
+        else:
+            total.add_(gradient)
 
     def let_go(self) -> None:
         """Of the inputs, which autograd alone should keep."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
 from torchtailor._torch.hooks import drop_hooks, is_hooked
+from torchtailor.graph.borrowing import stop_borrowing
 from torchtailor.graph.captured import CapturedGraph
 from torchtailor.graph.export import Exported, ExportError, export
 from torchtailor.graph.outline import Outline
@@ -96,8 +97,11 @@ class ModuleGraph(CapturedGraph):
         self.result_dtypes: ResultDtypes = {}
         self._handles = handle_places(exported)
         self.barriers.update(self.fx.find_nodes(op="call_function", target=marker()))
-        # Both are cached while the calls are still markers, which the analysis takes for pure ops.
-        operator.attrgetter("effects", "digest")(self)
+        # Saved plans hold the digest of the graph as it was exported. Effects are cached while the calls are
+        # still markers, which the analysis takes for pure ops.
+        operator.attrgetter("digest")(self)
+        stop_borrowing(self.fx, key.device)
+        operator.attrgetter("effects")(self)
         _call_children(self.fx)
 
     @property

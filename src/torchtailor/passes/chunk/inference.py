@@ -1,23 +1,37 @@
 """Which modules to rewrite for a forward pass: the smallest whose graphs can be brought within the target."""
 
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torchtailor.graph.costs.meter import with_meter
+from torch.fx import Node
+
+from torchtailor.graph.costs.meter import Meter, with_meter
 from torchtailor.hardware.allocator import rounded
+from torchtailor.passes.budget import room_for_scratch
 from torchtailor.passes.chunk.capture import ModuleGraph, opaque_calls
-from torchtailor.passes.chunk.listing import listing
+from torchtailor.passes.chunk.listing import listing, tile_listing
 from torchtailor.passes.chunk.module_calls import TracedCall
 from torchtailor.passes.chunk.opaque import run_child
 from torchtailor.passes.chunk.owners import MOST_OPS_INLINED, Owners, is_block, recipe_for
 from torchtailor.passes.chunk.search import LoopSearch, LoopSolution
-from torchtailor.records.chunk import Recipe
+from torchtailor.passes.chunk.tiles.owners import (
+    Convolution,
+    convolutions,
+    has_few_images,
+    large_convolutions,
+    sole_holder,
+)
+from torchtailor.passes.chunk.tiles.rewriting import TiledGraph
+from torchtailor.passes.chunk.tiles.search import TileSearch
+from torchtailor.records.chunk import Recipe, Tiles
 
 # A block takes over the solution of a like one unless it has this much more room.
 _NEARLY_THE_SAME_ROOM = 1.25
 _LARGE = 0.02
+_WELL_ABOVE_ITS_ENDS = 1.5
 
 
 class Lowered(NamedTuple):
@@ -30,6 +44,7 @@ class _Solved(NamedTuple):
     given: tuple[int, ...]
     solution: LoopSolution
     listing: tuple[str, ...]
+    tiles: Tiles | None = None
 
 
 class InferencePlanner:
@@ -38,7 +53,8 @@ class InferencePlanner:
     def __init__(self, owners: Owners) -> None:
         self.owners, self._levels = owners, owners.tree.levels
         self._searches: dict[ModuleGraph, LoopSearch] = {}
-        self._solved: dict[str, list[_Solved]] = defaultdict(list)
+        self._tile_searches: dict[str, TileSearch] = {}
+        self._solved: dict[tuple[str, bool], list[_Solved]] = defaultdict(list)
         self.within = functools.cache(self._within)
 
     def _within(self, traced: TracedCall, target: int) -> Lowered:
@@ -57,12 +73,33 @@ class InferencePlanner:
         def solve(child: TracedCall) -> Lowered:
             return self.within(child, target)
 
+        large = self._large_convolutions(traced)
+        tiles_first = has_few_images(large)
+        if self._own(traced) <= target and (not tiles_first or sole_holder(traced, large)):
+            yield self._by_children(traced, solve, target)
+        if tiles_first and (tiled := self._by_tiles(traced, target, solve)):
+            yield tiled
+            return
         if self._own(traced) <= target:
             yield self._by_children(traced, solve, target)
         opaque = list(self._blocks(traced, lambda child: solve(child).level <= target))
         yield self.by_graph(traced, target, opaque, solve)
         if opaque and len(traced.ops) <= MOST_OPS_INLINED:
             yield self.by_graph(traced, target, [], solve)
+        if large and not tiles_first:
+            yield self._by_tiles(traced, target, solve)
+
+    def _large_convolutions(self, traced: TracedCall) -> list[Convolution]:
+        return large_convolutions(self.owners.tree, traced, self.owners.rise(traced))
+
+    def _by_tiles(
+        self, traced: TracedCall, target: int, solve: Callable[[TracedCall], Lowered]
+    ) -> Lowered | None:
+        """Tile a call. In a large one, the blocks without convolutions stay its submodules."""
+        is_large = len(traced.ops) > MOST_OPS_INLINED
+        blocks = self._blocks(traced, lambda child: not any(convolutions(self.owners.tree, child)))
+        found = self.by_graph(traced, target, list(blocks) if is_large else [], solve, tiled=True)
+        return found if found and found.recipes[traced].tiles else None
 
     def lowest(self, traced: TracedCall, enough: int = 0) -> Lowered:
         """As low as it goes, but no lower than `enough`."""
@@ -75,6 +112,18 @@ class InferencePlanner:
             floor = max([enough, *(outcome.level for outcome in outcomes.values())])
             return outcomes.get(child) or outcomes.setdefault(child, self.lowest(child, floor))
 
+        large = self._large_convolutions(traced)
+        if (holder := large and sole_holder(traced, large)) and self._own(traced) <= solve(holder).level:
+            best = self._by_children(traced, solve)
+            if best.level > self._at_ends(holder) * _WELL_ABOVE_ITS_ENDS:
+                return best
+        tiled = self._by_tiles(traced, enough, solve) if large else None
+        if tiled and has_few_images(large):
+            return min(best, tiled, key=lambda outcome: outcome.level)
+        return min(self._by_loops(traced, enough, solve), tiled or best, key=lambda outcome: outcome.level)
+
+    def _by_loops(self, traced: TracedCall, enough: int, solve: Callable[[TracedCall], Lowered]) -> Lowered:
+        best = self._untouched(traced)
         if len(traced.ops) <= MOST_OPS_INLINED and (whole := self.by_graph(traced, enough, [], solve)):
             if self._exports_more(traced):
                 best = self._by_children(traced, solve)
@@ -117,6 +166,8 @@ class InferencePlanner:
         target: int,
         opaque: list[TracedCall],
         solve: Callable[[TracedCall], Lowered],
+        *,
+        tiled: bool = False,
     ) -> Lowered | None:
         captured = self.owners.graph(traced, opaque)
         if captured is None:
@@ -128,18 +179,24 @@ class InferencePlanner:
             recipes |= outcome.recipes
             scratch.append(outcome.level - self._levels[child.events.start])
         entry = self._levels[traced.events.start]
-        solved = self.solve_graph(captured, entry, target - entry, tuple(scratch))
+        solved = self.solve_graph(captured, entry, target - entry, tuple(scratch), tiled=tiled)
         solution = solved.solution
         allowance = max(solved.allowance, solution.level)
         recipes[traced] = recipe_for(
-            traced, captured, allowance, regions=solution.regions, listing=solved.listing
+            traced, captured, allowance, regions=solution.regions, listing=solved.listing, tiles=solved.tiles
         )
         return Lowered(entry + solution.level, recipes)
 
     def solve_graph(
-        self, captured: ModuleGraph, entry: int, allowance: int, given: tuple[int, ...]
+        self,
+        captured: ModuleGraph,
+        entry: int,
+        allowance: int,
+        given: tuple[int, ...],
+        *,
+        tiled: bool = False,
     ) -> _Solved:
-        earlier = self._solved[captured.digest]
+        earlier = self._solved[captured.digest, tiled]
         alike = [each for each in earlier if each.given == given]
         for each in alike:
             is_near = each.solution.level <= allowance <= each.allowance * _NEARLY_THE_SAME_ROOM
@@ -148,13 +205,39 @@ class InferencePlanner:
         calls = [node for node in captured.nodes if node.target is run_child]
         scratch = {node: max(given[node.args[1]] - captured.nbytes.get(node, 0), 0) for node in calls}  # type: ignore[index]
         search = self._searches.setdefault(captured, LoopSearch(captured))
+
+        def solve(meter: Meter) -> _Solved:
+            if tiled:
+                return self._solve_tiled(meter, captured, entry, allowance, scratch)._replace(given=given)
+            solution = search.solve(meter, entry, allowance, scratch)
+            return _Solved(allowance, given, solution, listing(solution.items))
+
         device, autocast = self.owners.tree.trace.device, captured.key.modes.autocast
-        solution = with_meter(device, autocast, lambda meter: search.solve(meter, entry, allowance, scratch))
-        earlier.append(_Solved(allowance, given, solution, listing(solution.items)))
-        if solution.level <= allowance:
+        earlier.append(with_meter(device, autocast, solve, room_for_scratch if tiled else None))
+        if earlier[-1].solution.level <= allowance:
             return earlier[-1]
         return min(
             [earlier[-1], *alike], key=lambda each: (max(each.solution.level, allowance), -each.allowance)
+        )
+
+    def _solve_tiled(
+        self, meter: Meter, captured: ModuleGraph, entry: int, allowance: int, scratch: dict[Node, int]
+    ) -> _Solved:
+        """Tiles first, and then loops around whatever else is still too high."""
+        search = self._tile_searches.setdefault(captured.digest, TileSearch(captured, train=False))
+        found = search.solve(meter, allowance, scratch)
+        if found is None:
+            return _Solved(allowance, (), LoopSolution(sys.maxsize, (), ()), ())
+        solution, target = LoopSolution(max(found.level, found.others), (), ()), max(found.level, allowance)
+        if found.others > target:
+            graph = TiledGraph(found.steps, found.items, found.lengths, train=False)
+            given = {graph.copies[node]: size for node, size in scratch.items() if node in graph.copies}
+            # The sweeps are settled, so they must not hide the peaks of other steps.
+            given |= dict.fromkeys(graph.sweeps.values(), -sys.maxsize)
+            solution = LoopSearch(graph).solve(meter, entry, target, given)
+            solution = solution._replace(level=max(solution.level, found.level))
+        return _Solved(
+            allowance, (), solution, (*tile_listing(found.lengths), *listing(solution.items)), found.tiles
         )
 
     def _blocks(self, traced: TracedCall, stays: Callable[[TracedCall], bool]) -> Iterator[TracedCall]:

@@ -10,6 +10,7 @@ from torchtailor.passes.chunk.training import Chunker
 from torchtailor.passes.ladder import Ladder, Level
 from torchtailor.passes.sample import Unrepresentative
 from torchtailor.passes.search import Base, Pass
+from torchtailor.passes.transform import Candidate
 from torchtailor.records.chunk import Rewrite
 
 Rewrites = tuple[Rewrite, ...]
@@ -27,7 +28,7 @@ def chunk_pass(base: Base, only: Collection[str] | None) -> Pass:
 
 
 class _Levels:
-    """The loss comes first. Deeper loops cost recomputation, so they follow only if that is not enough."""
+    """Tiles or the loss come first. Deeper loops cost more, so they follow only if that is not enough."""
 
     def __init__(self, base: Base, only: Collection[str] | None) -> None:
         self._sample, self._progress, self._only = base.sample, base.progress, only
@@ -36,6 +37,10 @@ class _Levels:
         self._known: list[Rewrites] = []
 
     def __call__(self, limit: int | None) -> Iterator[Level]:
+        if tiled := self._tiled(limit):
+            yield Level(tiled.stack[Chunking], tiled.stack[Chunking])
+            if self._chunker.settles(tiled, limit):
+                return
         wanted = 0 if limit is None else int(_FIRST_PIECE * (limit - self._memory[0]))
         piece_bytes = max(wanted, self._chunker.smallest_piece)
         for index in itertools.count():
@@ -46,6 +51,11 @@ class _Levels:
             if rewrites := self._resized(self._known[index], piece_bytes):
                 larger = functools.partial(self._larger, self._known[index], piece_bytes)
                 yield Level(Chunking(rewrites, self._loss_only), self._widened(rewrites), larger)
+
+    def _tiled(self, limit: int | None) -> Candidate | None:
+        if self._sample.stand_ins and self._chunker.suits_tiles:  # a sweep spans layers
+            raise Unrepresentative
+        return self._chunker.tiled(limit)
 
     def _larger(self, level: Rewrites, piece_bytes: int) -> Iterator[Chunking]:
         for growths in range(1, _MOST_GROWTHS + 1):

@@ -1,6 +1,6 @@
 """A graph's loops, written out as code to read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -8,6 +8,9 @@ from torch.fx import Node
 from torchtailor.ops.dimensions import Axis, Cut
 from torchtailor.ops.dimensions.axis import Combiner
 from torchtailor.passes.chunk.loop import Item, Loop
+from torchtailor.passes.chunk.tiles.schedule import Sweep
+from torchtailor.passes.chunk.tiles.steps import TileOf
+from torchtailor.passes.chunk.tiles.sweep import size_of
 
 _INDENT = "    "
 _COUNTERS = "ijk"
@@ -36,6 +39,29 @@ def _loop(loop: Loop, depth: int, outer: Names) -> Iterator[str]:
     for node, merge, part in zip(cutting.outputs, cutting.merges, parts, strict=True):
         body.append(_merging(wholes[node], names[part], merge, counter))
     yield from (_INDENT + line for line in body)
+
+
+def tile_listing(lengths: Mapping[Sweep, int]) -> tuple[str, ...]:
+    return tuple(line for sweep, length in lengths.items() for line in _sweep(sweep, length))
+
+
+def _sweep(sweep: Sweep, length: int) -> Iterator[str]:
+    """Each op takes as many rows around tile `i` as it needs, which the listing leaves implicit."""
+    yield f"for i in tiles({size_of(sweep)}, length={length}):"
+    for step in sweep.members:
+        names = {
+            each.node: each.node.name + ("_i" if each in sweep.members else _index(axis, "i") if axis else "")
+            for each, axis in zip(step.operands, step.axes, strict=True)
+        }
+        if isinstance(step.run, TileOf):
+            others = {node: node.name for node in step.run.node.all_input_nodes}
+            line = _statement(step.run.node, others | names | {step.run.node: f"{step.node.name}_i"})
+            yield _INDENT + line + ("" if step.run.item is None else f"[{step.run.item}]")
+        else:
+            kind = "moments" if step.reduces else "scale_and_shift"
+            yield f"{_INDENT}{step.node.name}_i = {kind}({', '.join(names.values())})"
+        if step in sweep.targets and step.merge:
+            yield _INDENT + _merging(step.node.name, f"{step.node.name}_i", step.merge, "i")
 
 
 def _merging(total: str, part: str, merge: Axis | Combiner, counter: str) -> str:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+from torch import Tensor
 from torch.fx import Node
 
 from torchtailor.graph.captured import CapturedGraph, dense_bytes, dense_strides
@@ -80,7 +81,11 @@ class Liveness:
         for out, (node, merge) in enumerate(zip(cutting.outputs, cutting.merges, strict=True)):
             for source, axis in cutting.inputs:
                 index = cutting.reads.index(source)
-                fits = isinstance(merge, Axis) and axis == merge and _have_one_layout(source, node)
+                fits = (
+                    isinstance(merge, Axis)
+                    and axis == merge
+                    and have_one_layout(source.meta["val"], node.meta["val"])
+                )
                 if fits and index not in reuse.values() and self._is_spare(source, cutting, last):
                     reuse.setdefault(out, index)
         return Loop(cutting, step, reuse=reuse)
@@ -107,7 +112,6 @@ def around(loop: Loop) -> tuple[Item, ...]:
     return (*loop.cutting.flow.before, loop, *loop.cutting.after)
 
 
-def _have_one_layout(source: Node, output: Node) -> bool:
-    old, new = source.meta["val"], output.meta["val"]
+def have_one_layout(old: Tensor, new: Tensor) -> bool:
     strides = zip(new.shape, dense_strides(tuple(new.shape), new), old.stride(), strict=False)
     return (old.shape, old.dtype) == (new.shape, new.dtype) and all(a == b for n, a, b in strides if n > 1)

@@ -1,13 +1,16 @@
 """Runs a loop: takes each piece of the inputs, and writes each piece of the results into one tensor."""
 
-from collections.abc import Callable, Iterator, Sequence
+import abc
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtailor.graph.captured import dense_strides
-from torchtailor.ops.dimensions import Axis
+from torchtailor.ops.dimensions import Axis, Combiner
 from torchtailor.passes.chunk.loop import Loop
 from torchtailor.trace.folding import are_ghosts, counted, forget_values
 
@@ -18,14 +21,20 @@ _ACCUMULATE: dict[str, Callable[[Tensor, Tensor], Any]] = {
 }
 
 
-class Pieces:
-    def __init__(self, loop: Loop, body: Callable[..., Sequence[Tensor]]) -> None:
-        cutting = loop.cutting
-        self.loop, self.body = loop, body
-        self.inputs = [(cutting.reads.index(node), axis) for node, axis in cutting.inputs]
-        """For each argument of the body, which whole tensor it is a piece of."""
-        examples = [node.meta["val"] for node in cutting.outputs]
-        self.layouts = [(tuple(v.shape), tuple(dense_strides(tuple(v.shape), v))) for v in examples]
+@dataclass(eq=False)
+class Pieces(abc.ABC):
+    """A loop, as forward and backward run it."""
+
+    body: Callable[..., Sequence[Tensor]]
+    """From a piece's bounds and the pieces of `inputs` to the pieces of the results."""
+    inputs: Sequence[tuple[int, Axis | None]]
+    """For each argument of the body, which whole tensor it is a piece of."""
+    merges: Sequence[Axis | Combiner]
+    examples: Sequence[Tensor]
+    """Of the whole results."""
+    reuse: Mapping[int, int]
+    """For a result, the input whose memory it takes over."""
+    is_random: bool = False
 
     def run(self, wholes: Sequence[Tensor]) -> list[Tensor]:
         results = Results(self, wholes)
@@ -37,8 +46,25 @@ class Pieces:
     def take(self, wholes: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
         return [axis.take(wholes[i], start, stop) if axis else wholes[i] for i, axis in self.inputs]
 
+    @abc.abstractmethod
     def turns(self, wholes: Sequence[Tensor]) -> Iterator[tuple[int, int, int]]:
         """Each piece's bounds, and how many pieces it stands for: an estimate runs only those that differ."""
+
+    @functools.cached_property
+    def layouts(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        return [(tuple(v.shape), tuple(dense_strides(tuple(v.shape), v))) for v in self.examples]
+
+
+class Slices(Pieces):
+    """The pieces of a region, which do not overlap."""
+
+    def __init__(self, loop: Loop, body: Callable[..., Sequence[Tensor]]) -> None:
+        self.loop, cutting = loop, loop.cutting
+        inputs = [(cutting.reads.index(node), axis) for node, axis in cutting.inputs]
+        examples = [node.meta["val"] for node in cutting.outputs]
+        super().__init__(body, inputs, cutting.merges, examples, loop.reuse, cutting.is_random)
+
+    def turns(self, wholes: Sequence[Tensor]) -> Iterator[tuple[int, int, int]]:
         size, step = self.loop.cutting.size, self.loop.step
         full, rest = divmod(size, step)
         if self.loop.is_trial and rest:
@@ -63,26 +89,29 @@ class Results:
     """A loop's outputs, while they are being filled."""
 
     def __init__(self, pieces: Pieces, wholes: Sequence[Tensor], *, may_reuse: bool = True) -> None:
-        self._pieces, self._merges = pieces, pieces.loop.cutting.merges
-        self._spare = {out: wholes[index] for out, index in pieces.loop.reuse.items() if may_reuse}
-        self._totals: list[Tensor] = []
-        self._dtypes: list[torch.dtype] = []
+        self._pieces, self._merges = pieces, pieces.merges
+        self._spare = {out: wholes[index] for out, index in pieces.reuse.items() if may_reuse}
+        self._totals: dict[int, Tensor] = {}
+        self._dtypes: dict[int, torch.dtype] = {}
 
-    def add(self, parts: Sequence[Tensor], start: int, stop: int) -> None:
-        is_first = not self._totals
-        if is_first:
-            self._totals = [self._allocate(index, part) for index, part in enumerate(parts)]
-            self._dtypes = [part.dtype for part in parts]
-        for merge, total, part in zip(self._merges, self._totals, parts, strict=True):
+    def add(self, parts: Sequence[Tensor | None], start: int, stop: int) -> None:
+        """A part is `None` where a tile has no rows of that result yet, or none left."""
+        given = {index: part for index, part in enumerate(parts) if part is not None}
+        new = {
+            index: self._allocate(index, part) for index, part in given.items() if index not in self._totals
+        }
+        self._totals |= new
+        for index, part in given.items():
+            merge, total, self._dtypes[index] = self._merges[index], self._totals[index], part.dtype
             if isinstance(merge, Axis):
                 merge.put(total, part, start, stop)
             else:
-                (Tensor.copy_ if is_first else _ACCUMULATE[merge])(total, part)
+                (Tensor.copy_ if index in new else _ACCUMULATE[merge])(total, part)
 
     def finish(self) -> list[Tensor]:
-        if are_ghosts(self._totals):
-            forget_values(self._totals)
-        return [total.to(dtype) for total, dtype in zip(self._totals, self._dtypes, strict=True)]
+        if are_ghosts(self._totals.values()):
+            forget_values(self._totals.values())
+        return [self._totals[index].to(self._dtypes[index]) for index in range(len(self._merges))]
 
     def _allocate(self, index: int, part: Tensor) -> Tensor:
         shape, strides = self._pieces.layouts[index]

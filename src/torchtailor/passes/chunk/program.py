@@ -11,9 +11,9 @@ from torch import Tensor
 from torchtailor.graph.calls import attribute_of
 from torchtailor.graph.captured import CapturedGraph
 from torchtailor.graph.codegen import Ref, Statement, generate
-from torchtailor.passes.chunk.backward import run_differentiably
+from torchtailor.passes.chunk.backward import run_loop
 from torchtailor.passes.chunk.loop import Item, Loop
-from torchtailor.passes.chunk.pieces import Pieces
+from torchtailor.passes.chunk.pieces import Slices
 
 aten = torch.ops.aten
 Program = Callable[..., Sequence[Tensor]]
@@ -38,7 +38,7 @@ def loop_function(loop: Loop) -> Program:
     """Generate a function from the tensors that a loop reads to those that it makes."""
     piece = loop.cutting.piece(of_one=loop.body is not None)
     body = program_of(piece, piece.nodes if loop.body is None else loop.body)
-    return functools.partial(_run_loop, Pieces(loop, body))
+    return functools.partial(run_loop, Slices(loop, body))
 
 
 def _generated(graph: CapturedGraph, first: list[Statement], items: Sequence[Item]) -> Program:
@@ -57,10 +57,5 @@ def _statements(graph: CapturedGraph, item: Item) -> Iterator[Statement]:
     else:
         # A kernel may lay its result out otherwise than the example value, and a view of that can fail.
         may_copy = item.target is aten.view.default and not graph.effects.is_written(item)
-        target: Any = aten.reshape.default if may_copy else item.target
+        target: Any = aten.reshape.default if may_copy else item.meta.get("run", item.target)
         yield Statement(item, target, item.args, item.kwargs)
-
-
-def _run_loop(pieces: Pieces, *wholes: Tensor) -> Sequence[Tensor]:
-    is_recorded = torch.is_grad_enabled() and any(whole.requires_grad for whole in wholes)
-    return run_differentiably(pieces, wholes) if is_recorded else pieces.run(wholes)

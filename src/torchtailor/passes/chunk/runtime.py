@@ -1,8 +1,9 @@
 """The wrapper that runs a module's chunked graph in place of its `forward`."""
 
+import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torchtailor._torch.dispatch import unintercepted
 from torchtailor._torch.frames import as_compiled, eagerly
 from torchtailor._torch.hooks import has_global_hooks
 from torchtailor.errors import PlanError
+from torchtailor.graph.captured import CapturedGraph
 from torchtailor.graph.costs.meter import scratch_of
 from torchtailor.graph.export import ExportError
 from torchtailor.graph.outline import Outline, flatten_call
@@ -27,9 +29,12 @@ from torchtailor.passes.chunk.regions import rebuilt, refitted
 from torchtailor.passes.chunk.resizing import Begun, Resizer, resizer_of, sizeless
 from torchtailor.passes.chunk.savings import Savings
 from torchtailor.passes.chunk.shrinking import found_again, has_one_loop, left_over
+from torchtailor.passes.chunk.tiles.rewriting import TiledGraph, restored
+from torchtailor.passes.chunk.tiles.search import TileSearch
+from torchtailor.passes.chunk.tiles.steps import Site
 from torchtailor.passes.progress import Progress
 from torchtailor.profiling.step import Call
-from torchtailor.records.chunk import Recipe, Region, Rewrite
+from torchtailor.records.chunk import Recipe, Region, Rewrite, Tiles
 from torchtailor.runtime import threads
 from torchtailor.runtime.cache import Cache
 from torchtailor.runtime.coverage import warn
@@ -136,11 +141,14 @@ class Chunked:
         for resizer in () if recipe.call == digest else self._resizers_for(key, recipe, module, forward):
             if captured := resizer.resized(key, module, call, begun):
                 with unintercepted():
-                    items = refitted(captured, recipe.regions)
-                    program = program_of(captured, items) if items else None
+                    graph = self._with_tiles(captured, recipe)
+                    items = graph and refitted(graph, recipe.regions)
+                    program = program_of(graph, items) if graph and items else None
                 if items and program:
                     begun.results.clear()
                     prepared = self._cache.add(_Specialised(key, captured, program))
+                    if recipe.tiles:  # there is no prefix
+                        return prepared
                     return prepared._replace(
                         program=resumed(captured, items, len(resizer.prefix), begun.values)
                     )
@@ -157,7 +165,7 @@ class Chunked:
         self, key: GraphKey, recipe: Recipe, module: nn.Module, forward: Forward
     ) -> Iterator[Resizer]:
         """Those of the first few calls that had to be exported, if no loop lies in their prefixes."""
-        first_loop = min((each.place.first for each in recipe.regions), default=0)
+        first_loop = min((each.place.first for each in recipe.regions if not recipe.tiles), default=0)
         for example in self._examples_like(key):
             resizer = resizer_of(example, lambda: bare(module, forward))
             if resizer and len(resizer.prefix) <= first_loop:
@@ -190,6 +198,8 @@ class Chunked:
             raise PlanError(f"{self._name(module)} cannot be chunked as it is now. {error}") from None
         if captured.is_exported and len(self._examples_like(key)) < _MOST_TRIES:
             self._examples.add(captured)
+        if recipe.tiles:
+            return self._tiled(key, captured, recipe, allowance, surveyed)
         regions, overshoot = recipe.regions, 0
         if (
             captured.digest != recipe.graph
@@ -210,16 +220,48 @@ class Chunked:
                 loops = Savings(captured, scratch, self.device).loops(threshold, recipe.allowance)
                 regions, overshoot = loops.regions, left_over(loops, recipe) * is_planned
         elif captured.digest != recipe.graph:
-            regions, overshoot = _inference_regions(surveyed(), captured, allowance, recipe.opaque)
+            regions, _, overshoot = _inference_loops(surveyed(), captured, allowance, recipe)
         return _Specialised(key, captured, program_of(captured, rebuilt(captured, regions)), overshoot)
 
+    def _tiled(
+        self,
+        key: GraphKey,
+        captured: ModuleGraph,
+        recipe: Recipe,
+        allowance: int,
+        surveyed: Callable[[], CallTree],
+    ) -> _Specialised:
+        """Use the planned tiles, or find others if this call runs other ops."""
+        graph, overshoot = self._with_tiles(captured, recipe), 0
+        if graph and captured.digest == recipe.graph:
+            return _Specialised(key, captured, program_of(graph, rebuilt(graph, recipe.regions)))
+        if graph and (items := refitted(graph, recipe.regions)):
+            return _Specialised(key, captured, program_of(graph, items))
+        if key.modes.train:
+            found = TileSearch(captured, train=True).solve_on(self.device, key.modes.autocast, allowance)
+            regions, tiles = tuple[Region, ...](), found and found.tiles
+            overshoot = max(found.level - allowance, 0) if found else 0
+        else:
+            regions, tiles, overshoot = _inference_loops(surveyed(), captured, allowance, recipe)
+        graph = self._with_tiles(captured, dataclasses.replace(recipe, tiles=tiles)) or captured
+        return _Specialised(key, captured, program_of(graph, rebuilt(graph, regions)), overshoot)
 
-def _inference_regions(
-    tree: CallTree, captured: ModuleGraph, allowance: int, planned: Sequence[str]
-) -> tuple[tuple[Region, ...], int]:
-    """With by how much they miss the allowance. The `planned` opaque submodules look after themselves."""
+    def _with_tiles(self, captured: ModuleGraph, recipe: Recipe) -> CapturedGraph | None:
+        """Return the graph in which the recipe's regions lie; `None` if its tiles are for other ops."""
+        if recipe.tiles is None:
+            return captured
+        found = restored(captured, recipe.tiles, Site(self.device.backend, captured.key.device))
+        return TiledGraph(*found, train=captured.key.modes.train) if found else None
+
+
+def _inference_loops(
+    tree: CallTree, captured: ModuleGraph, allowance: int, recipe: Recipe
+) -> tuple[tuple[Region, ...], Tiles | None, int]:
+    """With by how much they miss the allowance. The recipe's opaque submodules look after themselves."""
     planner = InferencePlanner(Owners(tree, Progress()))
     calls = opaque_calls(tree.root, captured.key.opaque)
-    given = tuple(0 if path in planned else planner.owners.rise(call) for path, call in calls)
-    solution = planner.solve_graph(captured, tree.levels[0], allowance, given).solution
-    return solution.regions, max(solution.level - allowance, 0)
+    given = tuple(0 if path in recipe.opaque else planner.owners.rise(call) for path, call in calls)
+    solve = functools.partial(planner.solve_graph, captured, tree.levels[0], allowance, given)
+    solved = solve(tiled=True) if recipe.tiles else solve()
+    solved = solved if solved.tiles or not recipe.tiles else solve()
+    return solved.solution.regions, solved.tiles, max(solved.solution.level - allowance, 0)

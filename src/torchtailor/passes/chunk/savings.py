@@ -103,6 +103,7 @@ class Savings:
         effects, order = self._graph.effects, self._graph.nodes.index
         first = order(next(iter(cutting.inside)))
         writers = (writer for node in cutting.reads for writer in effects.writers(node))
+        writers = (w for w in writers if w not in cutting.inside or not cutting.inside[w].factor.copies)
         return all(cut.differentiable for cut in cutting.inside.values()) and all(
             order(writer) < first for writer in writers
         )

@@ -17,6 +17,7 @@ from torchtailor.passes.chunk.module_calls import CallTree, TracedCall, trace_ca
 from torchtailor.passes.chunk.owners import Owners, is_block, recipe_for
 from torchtailor.passes.chunk.runtime import Chunking
 from torchtailor.passes.chunk.savings import Savings
+from torchtailor.passes.chunk.tiles.training import TrainingTiles
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.transform import Candidate, Stack
 from torchtailor.profiling.ghost_step import trace_step
@@ -26,6 +27,7 @@ from torchtailor.records.chunk import Recipe, Rewrite
 # Shares of what the step adds to its weights and inputs.
 _WORTH_A_LEVEL = 0.02
 _SMALLEST_PIECE = 0.005
+_TILES_SUFFICE = 0.5  # other loops are not tried if tiles get this far
 _MOST_LEVELS = 6
 _ONE_LEVEL_SPANS = 1.4
 _GROWTH_TRIES = 4
@@ -61,7 +63,11 @@ class Chunker:
         self._transient = max(traced.levels) - traced.levels[0]
         self.smallest_piece = max(int((transient or self._transient) * _SMALLEST_PIECE), 1)
         self._selections: dict[tuple[Rewrite, ...], Selection] = {(): ()}
+        self._estimates: dict[tuple[Rewrite, ...], Candidate] = {}
         self._savings: dict[str, Savings] = {}
+        self._tiles = TrainingTiles(self._owners, only)
+        self.suits_tiles = self._tiles.come_first
+        self.tiled = functools.cache(self._tiled)
         self._details = functools.cache(self._find_details)
 
     @functools.cached_property
@@ -84,14 +90,34 @@ class Chunker:
         return self._rewrites(self._selections[rewrites], max(piece_bytes, 1))
 
     def estimate(self, rewrites: tuple[Rewrite, ...]) -> Candidate:
-        self._progress.tell("estimating a plan")
-        return Candidate.estimate(self._step, Chunking(rewrites, self._loss_only))
+        if rewrites not in self._estimates:
+            self._progress.tell("estimating a plan")
+            self._estimates = {rewrites: Candidate.estimate(self._step, Chunking(rewrites, self._loss_only))}
+        return self._estimates[rewrites]
 
     def search(self, limit: int | None) -> Candidate:
         """Return a quick plan within `limit`, or else the smallest."""
-        best = plain = self.estimate(()) if self._loss_only else self.before
-        if limit is not None and best.needed <= limit:
-            return best
+        plain = self.estimate(()) if self._loss_only else self.before
+        if limit is not None and plain.needed <= limit:
+            return plain
+        tiled = self.tiled(limit)
+        if tiled and self.settles(tiled, limit):
+            return tiled
+        return min(
+            self._by_loops(limit, plain), tiled or plain, key=lambda each: max(each.needed, limit or 0)
+        )
+
+    def settles(self, tiled: Candidate, limit: int | None) -> bool:
+        """Whether other loops are not worth trying, given this plan with tiles."""
+        return tiled.needed <= max(limit or 0, self._owners.tree.levels[0] + self._transient * _TILES_SUFFICE)
+
+    def _tiled(self, limit: int | None) -> Candidate | None:
+        with contextlib.suppress(TraceError):  # the model writes to a tensor that a sweep keeps
+            return self._tiles.search(limit, self.estimate) if self._tiles.come_first else None
+        return None
+
+    def _by_loops(self, limit: int | None, plain: Candidate) -> Candidate:
+        best = plain
         for rewrites in self.ladder():
             with contextlib.suppress(TraceError):  # the model writes to a tensor that a loop keeps
                 found = self.estimate(rewrites)

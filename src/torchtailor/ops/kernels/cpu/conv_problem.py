@@ -12,7 +12,7 @@ from torchtailor.ops.call import Call
 from torchtailor.ops.kernels.cpu.sizes import CONTIGUOUS, channels_last, layout_of, require
 
 # A single image of at most this many elements is not worth oneDNN's set-up.
-_SMALL_INPUT = 20480
+SMALL_INPUT = 20480
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def suits_onednn(conv: Convolution) -> bool:
         or torch.get_num_threads() > 1
     )
     elements = conv.batch * conv.in_channels * prod(conv.in_size[:2])
-    return beats_matmul and (conv.groups > 1 or min(face) > 3 or conv.batch > 1 or elements > _SMALL_INPUT)
+    return beats_matmul and (conv.groups > 1 or min(face) > 3 or conv.batch > 1 or elements > SMALL_INPUT)
 
 
 def _layout(image: Tensor, weight: Tensor, onednn: bool) -> torch.memory_format:

@@ -1,0 +1,395 @@
+"""The tiles for one graph: along which dimension, at which resolutions, what is kept, and how long a tile is.
+
+The aim is the least predicted time with no sweep above the target. From a few plain choices of the kept
+tensors, a local search drops or keeps one at a time. Then each sweep is run on ghosts to size its tiles.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchtailor.graph.captured import CapturedGraph, dense_bytes, order_of
+from torchtailor.graph.costs.meter import Meter, with_meter
+from torchtailor.graph.flow import tile_merge, tile_operands
+from torchtailor.hardware.devices import Device
+from torchtailor.ops.dimensions import Axis, Cut
+from torchtailor.ops.dimensions.halo import Halo
+from torchtailor.passes.budget import room_for_scratch
+from torchtailor.passes.chunk.regions import even_step
+from torchtailor.passes.chunk.tiles.forecast import Forecast, Forecaster, Prices
+from torchtailor.passes.chunk.tiles.rewriting import record
+from torchtailor.passes.chunk.tiles.schedule import Item, Overwrites, Sweep, depths, makes
+from torchtailor.passes.chunk.tiles.steps import Site, Step, Steps, TileOf
+from torchtailor.passes.chunk.tiles.sweep import Tiled, size_of
+from torchtailor.records.chunk import Tiles
+
+# Computing tensors again can lower memory almost without end. It stops at this many times the plain time.
+_SLOWEST = 3.0
+# Each step down to the minimum asks for this share of the memory, and may take this many times as long.
+_STEP_DOWN, _WORTH_A_STEP = 0.9, 1.25
+_SLACK_AT_THE_MINIMUM = 1.02
+_MOST_RESOLUTIONS, _SMALLEST_RESOLUTION = 6, 0.01
+_HALO_ROWS = (math.inf, 32, 8, 2)
+"""After how many rows of halo the first choices start a new sweep."""
+_STARTS = 2
+_ROUNDS = 6
+_EFFORT = 150_000
+"""How many steps the forecasts of one local search may visit, in all."""
+_SIZINGS = 3
+_TRIAL_TILES, _LARGE = 16, 0.25
+
+
+class TileSolution(NamedTuple):
+    level: int
+    """The most bytes that the graph holds where tiles can help."""
+    others: int
+    """And elsewhere."""
+    tiles: Tiles
+    steps: Steps
+    items: Sequence[Item]
+    lengths: Mapping[Sweep, int]
+
+
+class _Choice(NamedTuple):
+    forecaster: Forecaster
+    forecast: Forecast
+
+    def rank(self, target: int) -> tuple[int, float]:
+        return self.forecast.excess(target), self.forecast.seconds(target)
+
+
+class TileSearch:
+    def __init__(self, graph: CapturedGraph, *, train: bool) -> None:
+        self._graph, self._train = graph, train
+        self._starts: list[_Choice] | None = None
+        self._descent: list[_Choice] = []
+
+    def solve(self, meter: Meter, allowance: int, given: Mapping[Node, int]) -> TileSolution | None:
+        """Return the fastest tiles within `allowance`, or else the smallest; `None` if nothing can be tiled.
+
+        `given` has the scratch of calls of submodules.
+        """
+        self._meter = meter
+        if self._starts is None:
+            self._starts = self._first_choices(given)
+        if not self._starts:
+            return None
+        target, found = allowance, []
+        for _ in range(_SIZINGS):
+            choice = self._within(target)
+            if choice is None:
+                least = int(self._lowest().forecast.level * _SLACK_AT_THE_MINIMUM)
+                found.append(self._sized(_improved(self._lowest(), least), least))
+                break
+            found.append(self._sized(choice, allowance))
+            if found[-1].level <= allowance:
+                break
+            target = min(target, choice.forecast.level) - (found[-1].level - allowance)
+        return min(found, key=lambda solution: solution.level)
+
+    def solve_on(self, device: Device, autocast: torch.dtype | None, allowance: int) -> TileSolution | None:
+        """`solve`, outside a trace."""
+        return with_meter(device, autocast, lambda meter: self.solve(meter, allowance, {}), room_for_scratch)
+
+    # What is kept.
+
+    def _within(self, target: int) -> _Choice | None:
+        if target <= 0:
+            return None
+        starts = sorted(self._starts or (), key=lambda choice: choice.rank(target))[:_STARTS]
+        found = [_improved(choice, target) for choice in starts]
+        if not any(self._serves(choice, target) for choice in found):
+            self._lowest()
+            found = [_improved(c, target) for c in self._descent if c.forecast.level <= target][:1]
+        return min((c for c in found if self._serves(c, target)), key=lambda c: c.rank(target), default=None)
+
+    def _serves(self, choice: _Choice, target: int) -> bool:
+        excess, seconds = choice.rank(target)
+        return not excess and seconds <= _SLOWEST * self._plain_seconds
+
+    def _lowest(self) -> _Choice:
+        """Ask for less and less, for as long as the memory that it saves is worth the time."""
+        if self._descent:
+            return self._descent[-1]
+        starts = sorted(self._starts or (), key=lambda choice: choice.forecast.level)
+        best = starts[0]
+        self._descent.append(best)
+        while True:
+            level = best.forecast.level
+            target = int(level * _STEP_DOWN)
+            # The last start has the most in tiles.
+            rivals = [best, *(c for c in starts[:_STARTS] if c.forecaster is not best.forecaster)]
+            tried = (_improved(choice, target, is_hasty=True) for choice in rivals)
+            lower = next((choice for choice in tried if self._serves(choice, target)), None)
+            if lower is None:
+                return best
+            steps_down = math.log(lower.forecast.level / level, _STEP_DOWN)
+            if lower.rank(lower.forecast.level)[1] > best.rank(level)[1] * _WORTH_A_STEP**steps_down:
+                return best
+            self._descent.append(best := lower)
+
+    def _first_choices(self, given: Mapping[Node, int]) -> list[_Choice]:
+        graph, meter = self._graph, self._meter
+        if not (cuts := self._cuts()):
+            return []
+        costs, strides = meter.in_order(graph)
+        orders = _other_orders(graph, strides)
+        scratch = {node: cost.scratch for node, cost in costs.items()} | dict(given)
+        prices = Prices(meter.device, costs, scratch, meter.saved(graph) if self._train else None, cuts)
+        self._plain_seconds = sum(cost.seconds for cost in costs.values()) * (3 if self._train else 1)
+        weights, choices = _resolutions(cuts), []
+        for threshold in _thresholds(weights.values()):
+            chosen = {node: cut for node, cut in cuts.items() if weights[node] >= threshold}
+            forecaster = Forecaster(Steps(graph, chosen, Site(meter.device.backend), orders), prices)
+            kept = dict.fromkeys(_kept_at_first(forecaster.steps, rows) for rows in _HALO_ROWS)
+            choices += [_Choice(forecaster, forecaster(each)) for each in kept]
+        return choices
+
+    # The dimension.
+
+    def _cuts(self) -> dict[Node, Cut]:
+        """From each op with a halo, the largest first, spread the cut that costs least."""
+        propagator, found = self._graph.propagator, dict[Node, Cut]()
+        seeds = {node: [c for c in propagator.tile_cuts(node) if _has_halo(c)] for node in self._graph.nodes}
+        for seed in sorted((node for node in seeds if seeds[node]), key=lambda node: -_bytes(node)):
+            if seed not in found:
+                options = [propagator.tiles(seed, cut, found) for cut in seeds[seed]]
+                found |= min(options, key=functools.partial(self._burden, {n for o in options for n in o}))
+        return {node: found[node] for node in self._graph.nodes if node in found}
+
+    def _burden(self, rivals: Collection[Node], cuts: Mapping[Node, Cut]) -> float:
+        """Rank a dimension by the bytes that its large ops hold on a thin tile."""
+        largest, total = max(map(_bytes, rivals)), 0.0
+        for node in rivals:
+            size, cut = _bytes(node), cuts.get(node)
+            if cut is None:
+                total += size / 2
+            elif _has_halo(cut) and size >= _LARGE * largest:
+                # The outermost has the longest runs in memory, and so the fastest kernels.
+                inner = _stride_rank(node.meta["val"], tile_merge(node, cut))
+                total += max(self._on_a_tile(node, cut), size / _TRIAL_TILES) * (1 + inner)
+        return total
+
+    def _on_a_tile(self, node: Node, cut: Cut) -> int:
+        start, stop = cut.size // 2, cut.size // 2 + max(cut.size // _TRIAL_TILES, 1)
+        step = TileOf(self._graph, node, cut, Site(self._meter.device.backend))
+
+        def run(*wholes: Tensor) -> Tensor:
+            pairs = zip(wholes, cut.inputs, strict=True)
+            return step(
+                start, stop, *(axis.take(each, start, stop) if axis else each for each, axis in pairs)
+            )
+
+        cost = self._meter.cost(run, tile_operands(node))
+        return cost.highest if cost else _bytes(node)
+
+    # The tiles' lengths.
+
+    def _sized(self, choice: _Choice, allowance: int) -> TileSolution:
+        forecaster, forecast = choice
+        target, lengths, steps = max(allowance, forecast.level), {}, forecaster.steps
+        items = forecast.items
+        overwrites = [{}] * len(items) if self._train else Overwrites(steps).of(items)
+        each_item = zip(items, forecast.fixed, overwrites, strict=True)
+        sweeps = [(item, fixed, reuse) for item, fixed, reuse in each_item if isinstance(item, Sweep)]
+        level = max(
+            (f for item, f in zip(items, forecast.floors, strict=True) if isinstance(item, Step)), default=0
+        )
+        # The tightest comes first, since the others may have as much as it needs.
+        for sweep, fixed, reuse in sorted(sweeps, key=lambda each: -each[1] - forecaster.cost(each[0]).least):
+            cost, size = forecaster.cost(sweep), size_of(sweep)
+            room = max(target, level) - fixed
+            guess = even_step(size, size / cost.tiles(room))
+            lengths[sweep], piece = self.fitted(sweep, reuse, guess, room, max(size // (2 * cost.most), 1))
+            level = max(level, fixed + piece)
+        lengths = {sweep: lengths[sweep] for sweep, _, _ in sweeps}
+        others = max(
+            (f for item, f in zip(items, forecast.fixed, strict=True) if isinstance(item, Step)), default=0
+        )
+        return TileSolution(level, others, record(steps, forecast.kept, lengths), steps, items, lengths)
+
+    def fitted(
+        self, sweep: Sweep, reuse: Mapping[Step, Step], length: int, room: int, least: int
+    ) -> tuple[int, int]:
+        """Return the length and the bytes of the fastest tiles that fit `room`, or else of the smallest."""
+        size, tried = size_of(sweep), dict[int, tuple[int, float]]()
+        for attempt in range(_SIZINGS + 1):
+            piece, _ = tried[length] = self._measure(sweep, reuse, length)
+            if piece <= room and (attempt or piece > room / 2):
+                break
+            wanted = length * room / max(piece, 1) / (1 + attempt * attempt / 2 + 0.1)
+            length = max(even_step(size, wanted), least)
+            if length in tried:
+                break
+        best = min(tried, key=lambda each: (max(tried[each][0], room), tried[each][1]))
+        return best, tried[best][0]
+
+    def _measure(self, sweep: Sweep, reuse: Mapping[Step, Step], length: int) -> tuple[int, float]:
+        """Return the bytes that a sweep holds beyond its inputs and results, and its seconds."""
+        run, nodes = Tiled(sweep, length, reuse), [each.example for each in sweep.reads]
+        if not self._train:
+            cost = self._meter.cost(run, nodes)
+            held = cost.scratch if cost else None
+        else:
+            cost = self._meter.cost(functools.partial(_forward_and_backward, sweep, run), nodes)
+            held = cost.scratch - sum(target.nbytes for target in sweep.targets) if cost else None
+        if cost is None or held is None:
+            return sum(step.nbytes for step in sweep.members), math.inf
+        return max(held, 0), cost.seconds
+
+
+def _forward_and_backward(sweep: Sweep, run: Tiled, *wholes: Tensor) -> object:
+    """The results stand in for their own gradients."""
+    leaves = [
+        whole.requires_grad_() for whole, step in zip(wholes, sweep.reads, strict=True) if step.needs_grad
+    ]
+    with torch.enable_grad():
+        results = [each for each in run(*wholes) if each.requires_grad]
+    seeds = [each.detach() for each in results]
+    return torch.autograd.grad(results, leaves, seeds, allow_unused=True) if results else None
+
+
+def _other_orders(graph: CapturedGraph, strides: Mapping[Node, Sequence[int]]) -> dict[int, tuple[int, ...]]:
+    """Map the positions of the nodes whose example values have the wrong layout to the right one."""
+    found = {}
+    for position, node in enumerate(graph.nodes):
+        if node in strides and node not in graph.barriers and all(strides[node]):
+            value = node.meta["val"]
+            orders = order_of(value.shape, strides[node]), order_of(value.shape, value.stride())
+            if len({tuple(dim for dim in order if value.shape[dim] > 1) for order in orders}) > 1:
+                # A batch of one may have any stride, and kernels tell layouts apart by it.
+                batch = (0,) * (len(value) == 1)
+                found[position] = (*(dim for dim in orders[0] if dim not in batch), *batch)
+    return found
+
+
+def _has_halo(cut: Cut) -> bool:
+    return any(axis and axis.halo for axis in cut.inputs)
+
+
+def _bytes(node: Node) -> int:
+    return max(map(dense_bytes, (node, *tile_operands(node)[:1])))
+
+
+def _stride_rank(value: Tensor, axis: object) -> int:
+    """Count the dimensions of space that lie further out in memory."""
+    return (
+        sum(stride > value.stride(axis.dim) for stride in value.stride()[2:]) if isinstance(axis, Axis) else 0
+    )
+
+
+def _resolutions(cuts: Mapping[Node, Cut]) -> dict[Node, int]:
+    """Weigh each node by the largest tensor that has as many rows as one of its own.
+
+    So a narrow tensor between wide ones is tiled with them.
+    """
+    rows: dict[Node, list[tuple[int, int]]] = {}
+    largest: dict[int, int] = defaultdict(int)
+    for node, cut in cuts.items():
+        pairs = zip((node, *tile_operands(node)), (tile_merge(node, cut), *cut.inputs), strict=True)
+        rows[node] = [
+            (axis.extent * axis.inner, dense_bytes(each)) for each, axis in pairs if isinstance(axis, Axis)
+        ]
+        for count, size in rows[node]:
+            largest[count] = max(largest[count], size)
+    return {node: max(largest[count] for count, _ in own) for node, own in rows.items()}
+
+
+def _thresholds(weights: Collection[int]) -> list[int]:
+    found: list[list[int]] = []
+    for weight in sorted({w for w in weights if w >= _SMALLEST_RESOLUTION * max(weights)}, reverse=True):
+        if not found or weight * 1.5 < found[-1][0]:
+            found.append([])
+        found[-1].append(weight)
+    return [group[-1] for group in found[:_MOST_RESOLUTIONS]]
+
+
+def _overlap(step: Step) -> float:
+    return max((axis.halo.overlap for axis in step.axes if axis and isinstance(axis.halo, Halo)), default=0)
+
+
+def _kept_at_first(steps: Steps, most_rows: float) -> frozenset[Step]:
+    """Keep so much that only cheap steps run twice, and that no sweep has much more than this halo."""
+    kept = set(steps.forced)
+    kept |= {each for step in steps.all if step.reduces for each in step.piped if len(steps.users[each]) > 1}
+    rows: dict[Step, float] = defaultdict(float)
+    for step in (step for step in steps.all if step.merge):
+        rows[step] = _overlap(step) + max((rows[each] for each in step.piped if each not in kept), default=0)
+        users = steps.users[step]
+        if rows[step] >= most_rows * (1 if len(users) > 1 else 2) and any(map(_overlap, users)):
+            kept.add(step)
+    depth = depths(steps, kept)
+    latest: dict[Step, int] = {}
+    earliest: dict[Step, int] = {}
+    for step in reversed(steps.all):
+        sweeps = [depth[step]] if step in kept or not step.merge else []
+        sweeps = sweeps or [each[user] for user in steps.users[step] for each in (earliest, latest)] or [0]
+        earliest[step], latest[step] = min(sweeps), max(sweeps)
+    is_cheap: dict[Step, bool] = {}
+    for step in (step for step in steps.all if step.merge):
+        cut = [each for each, axis in zip(step.operands, step.axes, strict=True) if axis]
+        is_cheap[step] = (
+            len(cut) <= 1 and not _overlap(step) and all(e in kept or is_cheap.get(e, True) for e in cut)
+        )
+        forks = len({(earliest[user], latest[user]) for user in steps.users[step]}) > 1
+        if forks and not is_cheap[step]:
+            kept.add(step)
+    return frozenset(kept)
+
+
+def _improved(choice: _Choice, target: int, *, is_hasty: bool = False) -> _Choice:
+    """Drop or keep one tensor at a time: until all fits, and then, unless `is_hasty`, to save time."""
+    forecaster, best = choice
+    tries = max(_EFFORT // len(forecaster.steps.all), 4 * _ROUNDS) // _ROUNDS
+    for _ in range(_ROUNDS):
+        excess, seconds = start = _Choice(forecaster, best).rank(target)
+        if is_hasty and not excess:
+            break
+        gains = {}
+        for step in list(_moves(forecaster.steps, best, target))[:tries]:
+            less, later = _Choice(forecaster, forecaster(best.kept ^ {step})).rank(target)
+            if (less, later) < start:
+                gains[step] = (later - seconds) / (excess - less or 1)
+        for step in sorted(gains, key=gains.__getitem__):
+            trial = forecaster(best.kept ^ {step})
+            if _Choice(forecaster, trial).rank(target) < _Choice(forecaster, best).rank(target):
+                best = trial
+        if not gains:
+            break
+    return _Choice(forecaster, best)
+
+
+def _moves(steps: Steps, forecast: Forecast, target: int) -> Iterator[Step]:
+    """List the tensors that may be worth dropping or keeping, the likeliest first."""
+    over = [index for index, floor in enumerate(forecast.floors) if floor > target]
+    items, kept = forecast.items, forecast.kept
+    born = {step: index for index, item in enumerate(items) for step in makes(item)}
+    counts: dict[Step, int] = defaultdict(int)
+    for item in items:
+        for step in item.members if isinstance(item, Sweep) else ():
+            counts[step] += 1
+    optional = [step for step in born if step in kept and step not in steps.forced]
+    ends = [step for step in counts if step not in kept and _is_good_end(step, steps.users[step])]
+    if over:
+        yield from sorted((s for s in optional if born[s] <= over[-1]), key=lambda step: -step.nbytes)
+        crowded = {s for index in over if isinstance(item := items[index], Sweep) for s in item.members}
+        yield from sorted((step for step in ends if step in crowded), key=lambda step: step.nbytes)
+    else:
+        yield from sorted((step for step in ends if counts[step] > 1), key=lambda step: -counts[step])
+        yield from optional
+        yield from (step for step in ends if counts[step] == 1)
+
+
+def _is_good_end(step: Step, users: Sequence[Step]) -> bool:
+    """A sweep ends best at a fork, after an op with a halo, or at a tensor smaller than a neighbour."""
+    return (
+        len(users) > 1
+        or _overlap(step) > 0
+        or any(each.nbytes > step.nbytes for each in (*step.piped, *users))
+    )
