@@ -1,6 +1,7 @@
 """The truth about memory on a CPU, from the allocator's own events. Uses nothing of torchtailor."""
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Mapping
 
@@ -19,6 +20,22 @@ def allocations(function):
 def transient_peak(function):
     """The most bytes that `function()` held beyond those alive before it. It must free nothing older."""
     return max(itertools.accumulate(allocations(function), initial=0))
+
+
+def peak_since_birth(prepare):
+    """The whole peak of the second call of what `prepare()` returns, which must allocate all that it uses."""
+    marker = 123_457
+
+    def run():
+        step = prepare()
+        step()
+        gc.collect()
+        torch.empty(marker, dtype=torch.uint8)
+        step()
+
+    gc.collect()
+    changes = allocations(run)
+    return max(list(itertools.accumulate(changes))[changes.index(-marker) :])
 
 
 def tensors_of(value):

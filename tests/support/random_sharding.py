@@ -17,7 +17,8 @@ from torchtailor.passes.shard.collectives import GroupCollectives
 from torchtailor.passes.shard.groups import Groups
 from torchtailor.passes.shard.lowering import real_code
 from torchtailor.passes.shard.problem import Assignment, Capture, Problem
-from torchtailor.passes.shard.weights import distributed, stored_names
+from torchtailor.passes.shard.weights import distributed
+from torchtailor.passes.weight_files import stored_names
 from torchtailor.profiling.step import make_step
 from torchtailor.records.shard import Link, Setting
 from torchtailor.state.structure import flatten

@@ -173,6 +173,16 @@ def data_parallel() -> None:
     expect(freed.nbytes() == 32, "a storage without data cannot be resized")
 
 
+@_check("offload weights or optimizer state")
+def storage_swaps() -> None:
+    tensor, other = torch.zeros(4, device="cpu"), torch.ones(4, device="cpu")
+    view = tensor[2:]
+    storage.swap_data(
+        tensor.untyped_storage(), storage.storage_at(other.data_ptr(), other.device, other.nbytes)
+    )
+    expect(view.tolist() == [1, 1], "a storage cannot be given other memory")
+
+
 @_check("capture a graph")
 def graph_capture() -> None:
     export = importlib.import_module("torchtailor._torch.export")  # it imports Dynamo

@@ -265,6 +265,15 @@ def unintercepted() -> contextlib.AbstractContextManager[None]:
     return _without_modes() if _C._len_torch_dispatch_stack() else _Suspended()
 
 
+def past_modes() -> contextlib.AbstractContextManager[None]:
+    """Run ops that an interceptor sees, and no dispatch mode."""
+    return (
+        _python_dispatch._disable_current_modes()
+        if _C._len_torch_dispatch_stack()
+        else contextlib.nullcontext()
+    )
+
+
 @contextlib.contextmanager
 def _without_modes() -> Iterator[None]:
     with _Suspended(), _python_dispatch._disable_current_modes():

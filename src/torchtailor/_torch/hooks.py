@@ -1,5 +1,6 @@
 """The hooks that run around a module's forward and backward."""
 
+from collections import defaultdict
 from typing import Any
 
 from torch import nn
@@ -42,3 +43,29 @@ def has_backward_hooks(module: nn.Module) -> bool:
 def drop_hooks(module: nn.Module) -> None:
     for table in _tables(module):
         table.clear()
+
+
+def step_without_hooks(optimizer: Any, **options: Any) -> Any:
+    """Take an optimizer's own step, without its hooks and a scheduler's count of calls."""
+    step = type(optimizer).step
+    return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **options)
+
+
+def optimizer_settings(optimizer: Any) -> dict[str, Any]:
+    """Return an optimizer's attributes as when it was new: without state, hooks or another `step`."""
+    return {
+        name: defaultdict(dict) if name == "state" else type(value)() if name.endswith("_hooks") else value
+        for name, value in vars(optimizer).items()
+        if name != "step"
+    }
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell a scheduler that the optimizer has stepped, or it warns of the order of the two."""
+    optimizer._opt_called = True
+
+
+def mark_as_scheduled(step: Any, like: Any) -> None:
+    """Give a new `step` the mark of any scheduler that had wrapped the old, which would warn without it."""
+    if hasattr(like, "_wrapped_by_lr_sched"):
+        step._wrapped_by_lr_sched = True

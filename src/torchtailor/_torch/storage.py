@@ -17,6 +17,7 @@ _SEALED = (
     "the thread that runs the step, and do not keep it"
 )
 _CPU = torch.device("cpu")
+OFFLOADED = "_torchtailor_offloaded"
 QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 # How torch words its refusals to read a storage that has no data.
@@ -72,7 +73,7 @@ def zeroed_storage(nbytes: int) -> UntypedStorage:
 
 
 def _forbid_reading(storage: UntypedStorage) -> None:
-    _C._set_throw_on_mutable_data_ptr(torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage))
+    _C._set_throw_on_mutable_data_ptr(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
 
 def discard_data(storage: UntypedStorage) -> None:
@@ -95,6 +96,47 @@ def supply_data(storage: UntypedStorage, data: UntypedStorage) -> bool:
         return False
     storage._swap_data_ptr_(data)
     return True
+
+
+def swap_data(storage: UntypedStorage, other: UntypedStorage) -> None:
+    """Exchange the memory of two storages of one size and device, under all the tensors that view them."""
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def storage_at(address: int | None, device: torch.device, nbytes: int, otherwise: str = "") -> UntypedStorage:
+    """A storage on memory that the caller keeps alive. Without an address, reading it raises `otherwise`."""
+    storage: UntypedStorage = _C._construct_storage_from_data_pointer(address or 0, device, nbytes)  # type: ignore[assignment]
+    if address is None and _CAN_SEAL:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, otherwise)
+    elif address is None:
+        _forbid_reading(storage)
+    return storage
+
+
+def is_offloaded(storage: UntypedStorage) -> bool:
+    """Whether a plan keeps this storage's bytes off the device, between their uses."""
+    return hasattr(storage, OFFLOADED)
+
+
+def bytes_held(storage: UntypedStorage) -> int:
+    """What a storage takes of its device's memory. One that is offloaded borrows a buffer for each use."""
+    return 0 if is_offloaded(storage) else storage.nbytes()
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+class DispatchSubclass(Tensor):
+    """The base of a class that sees its tensors' ops below autograd, and whose results are plain."""
+
+    __torch_function__ = _C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def as_class(tensor: Tensor, kind: type[Subclass]) -> Subclass:
+    """An alias of a class that has its own `__torch_dispatch__`."""
+    return Tensor._make_subclass(kind, tensor)
 
 
 def wrapper_like(tensor: Tensor, kind: type[Tensor]) -> Tensor:

@@ -2,17 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import re
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
 import torchtailor
 from torchtailor.cli.options import StepOptions
 from torchtailor.cli.streams import foreign_output_to_stderr, tell
-from torchtailor.errors import InputError
+from torchtailor.errors import BudgetError, InputError, TraceError
+from torchtailor.records.plan import PlanRecord
 from torchtailor.records.profile import ProfileRecord
+from torchtailor.report.verdict import fits
+
+Planned = TypeVar("Planned", bound=PlanRecord)
+
+_FIRST_SIZES = {"batch": (2, 1), "seq": (512, 32, 2)}
+_BACK_OFF = 25
 
 Batch = Annotated[
     str | None,
@@ -36,13 +45,17 @@ class SearchOptions(StepOptions):
 
     def settled(self, budget: int | None, **keywords: Any) -> StepOptions:
         """The same options, with numbers for sizes. `keywords` go to `estimate`."""
+        options, sought = self.with_numbers()
+        return _largest(options, sought, budget, keywords) if sought else options
+
+    def with_numbers(self) -> tuple[StepOptions, str | None]:
+        """Return the same options with 1 for `max`, and the name of that size."""
         sizes = {"batch": self.batch, "seq": self.seq}
         sought = [name for name, text in sizes.items() if text is not None and text.lower() == "max"]
         if len(sought) > 1:
             raise InputError("Only one of --batch and --seq can be max. Give the other a number.")
         numbers = {name: 1 if name in sought else _number(name, text) for name, text in sizes.items()}
-        options = StepOptions(**{**vars(self), **numbers})
-        return _largest(options, sought[0], budget, keywords) if sought else options
+        return StepOptions(**{**vars(self), **numbers}), next(iter(sought), None)
 
 
 def _number(name: str, text: str | None) -> int | None:
@@ -70,3 +83,36 @@ def _largest(options: StepOptions, name: str, budget: int | None, keywords: dict
         size = largest_size(profile_at, budget, resolve_device(options.device, torch.device("cpu")))
     tell(f"The largest --{name} that fits is {size}.")
     return sized(size)
+
+
+def largest_plan(
+    options: StepOptions, name: str, keywords: dict[str, Any], plan_for: Callable[[StepOptions], Planned]
+) -> Planned:
+    """Return the plan for the largest size that `fit(**keywords)` brings within its budget, to 1%."""
+    from torchtailor.passes.fit.outlook import may_fit
+    from torchtailor.profiling.size_search import largest_accepted
+
+    def sized(size: int) -> StepOptions:
+        return StepOptions(**{**vars(options), name: size})
+
+    @functools.cache
+    def outlook(size: int) -> bool | None:
+        """`None` for a size that does not run, as with batch norm on one row or beyond the last position."""
+        quiet = contextlib.redirect_stderr(io.StringIO())
+        with contextlib.suppress(TraceError, InputError), quiet, sized(size).step() as step:
+            return step.run(may_fit, **keywords)
+        return None
+
+    with foreign_output_to_stderr():
+        start = next((size for size in _FIRST_SIZES[name] if outlook(size)), None)
+        size = largest_accepted(lambda size: bool(outlook(size)), start) if start else _FIRST_SIZES[name][-1]
+    while True:  # a forecast may be a little too hopeful
+        try:
+            plan = plan_for(sized(size))
+            if fits(plan.after) or keywords["budget"] is not None or size == 1:
+                tell(f"The largest --{name} that fits is {size}.")
+                return plan
+        except BudgetError:
+            if not start or size == 1:
+                raise
+        size -= max(size // _BACK_OFF, 1)

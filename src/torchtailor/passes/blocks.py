@@ -16,6 +16,11 @@ _WORTHWHILE_PART = 0.03
 _LAYERS_IN_A_STACK = 3
 
 
+def is_within(name: str, module: str) -> bool:
+    """Return whether a name is that module's, or that of one within it."""
+    return not module or name == module or name.startswith(f"{module}.")
+
+
 class Outline:
     """The tree of the modules that run."""
 

@@ -16,6 +16,7 @@ from torchtailor.profiling.summary import Trace
 from torchtailor.profiling.trainer import TrainerStep
 from torchtailor.records.budget import Terms
 from torchtailor.runtime.guards import floats_of, named_call, step_key
+from torchtailor.runtime.padding import is_one_long_sequence, marks_padding, padding_masks
 from torchtailor.runtime.settings import dropout_rates, setting_names
 from torchtailor.state.structure import build, flatten
 from torchtailor.trace.ledger import Block
@@ -73,11 +74,11 @@ def padded(step: Step) -> Step:
 
     Models skip work when a mask hides nothing or very much, and for the labels that a loss ignores.
     """
-    named = dict(zip(step.argument_names(), step.args, strict=True)) | step.kwargs
-    masks = {
-        id(tensor): (_all_counted if name.endswith("labels") else _padded_mask)(name, tensor)
-        for name, tensor in named_tensors_inside(named)
-    }
+    named = step.named_inputs()
+    labels = (tensor for name, tensor in named_tensors_inside(named) if name.endswith("labels"))
+    masks = {id(tensor): _all_counted(tensor) for tensor in labels}
+    if not is_one_long_sequence(named):
+        masks |= {id(mask): _padded_mask(name, mask) for name, mask in padding_masks(named)}
     if all(mask is None for mask in masks.values()):
         return step
     flat = flatten((step.args, step.kwargs))
@@ -86,7 +87,7 @@ def padded(step: Step) -> Step:
     return dataclasses.replace(step, args=args, kwargs=kwargs)
 
 
-def _all_counted(name: str, labels: Tensor) -> Tensor | None:
+def _all_counted(labels: Tensor) -> Tensor | None:
     """Labels of which none is ignored, if some of these are."""
     if labels.dtype != torch.int64 or labels.is_meta or is_ghost(labels):
         return None
@@ -94,15 +95,10 @@ def _all_counted(name: str, labels: Tensor) -> Tensor | None:
     return labels.masked_fill(ignored, 0) if ignored.any() else None
 
 
-def _padded_mask(name: str, mask: Tensor) -> Tensor | None:
-    """A mask that hides only the batch's last position, if `mask` is a padding mask."""
-    marks_padding = "padding_mask" in name
-    if mask.dim() != 2 or mask.shape[1] < 2 or not mask.numel():
-        return None
-    if not (marks_padding or name.endswith("attention_mask")) or "global" in name:
-        return None
-    hidden: Any = (-torch.inf if mask.is_floating_point() else 1) if marks_padding else 0
-    result = torch.full(mask.shape, 0 if marks_padding else 1, dtype=mask.dtype, device="cpu")
+def _padded_mask(name: str, mask: Tensor) -> Tensor:
+    """A mask that hides only the batch's last position."""
+    hidden: Any = (-torch.inf if mask.is_floating_point() else 1) if marks_padding(name) else 0
+    result = torch.full(mask.shape, 0 if marks_padding(name) else 1, dtype=mask.dtype, device="cpu")
     result[-1, -1] = hidden
     return result
 
@@ -111,7 +107,9 @@ def terms_of(step: Step, limit: int | None, needed: int, trace: Trace | None = N
     """What a plan for this step promises. The estimate's own assumptions are in its profile."""
     budget, lowest = limit or needed, limit is None
     conditions = [f"It runs on {step.device.name}."]
-    if padded(step) is not step:
+    if unpadded := is_one_long_sequence(step.named_inputs()):
+        conditions.append("The sequence has no padding.")
+    elif padded(step) is not step:
         conditions.append("It holds whether or not the batch is padded.")
     if trace and trace.sized_by_values:
         conditions.append(
@@ -121,6 +119,7 @@ def terms_of(step: Step, limit: int | None, needed: int, trace: Trace | None = N
         conditions.append("Each step runs the code that was traced, on inputs that are nowhere larger.")
         function: Any = {
             "entries": step.entries,
+            "unpadded": unpadded,
             "has_second_order": bool(trace and trace.differentiated_twice),
         }
         own = step.own_settings if isinstance(step, TrainerStep) else ()
@@ -130,7 +129,9 @@ def terms_of(step: Step, limit: int | None, needed: int, trace: Trace | None = N
     key = step_key(step)
     floats = floats_of(named_call(step.model, step.args, step.kwargs))
     settings = setting_names(step.model), len(dropout_rates(step.model))
-    return Terms(budget, lowest, key.family, key.sizes, tuple(conditions), *settings, floats)
+    return Terms(
+        budget, lowest, key.family, key.sizes, tuple(conditions), *settings, floats, unpadded=unpadded
+    )
 
 
 def out_of_reach(budget: int, best: Trace, remedies: Iterable[str] = ()) -> BudgetError:

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from torchtailor.errors import PlanError
 from torchtailor.passes.budget import padded
@@ -33,11 +34,12 @@ from torchtailor.state.replicas import replicate, warn_of_globals
 from torchtailor.units import format_bytes
 
 Target = TypeVar("Target")
-Search = Callable[[Step, int | None], Candidate]
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+PlanAgain = Callable[[Step, int | None], Candidate]
 """`(step, bytes or None for the minimum)`. It raises `BudgetError`, and must pickle."""
 
 
-def _setup_by(search: Search, step: Step, limit: int | None) -> Setup:
+def _setup_by(search: PlanAgain, step: Step, limit: int | None) -> Setup:
     return search(step, limit).setup()
 
 
@@ -62,7 +64,7 @@ class BudgetPlan(Plan):
         """Return the plan as transforms, innermost first."""
 
     @abstractmethod
-    def _search(self) -> Search:
+    def _search(self) -> PlanAgain:
         """Return what plans again for a call whose shapes or mode differ from the planned one."""
 
     def _allowances(self) -> dict[str, bool]:
@@ -135,15 +137,24 @@ class BudgetPlan(Plan):
                     f"The plan was made with {', '.join(planned_with)}, and this trainer has other "
                     "arguments, so its budget may not hold. Make the plan again."
                 )
+            self._placed(holder, inplace=True)
             with _own_forward(model):
                 FunctionRuntime(self.terms, wrappers, self.before.step.train).install(holder)
             return model
         if not inplace:
             warn_of_globals(holder)
-        fitted = holder if inplace else replicate(holder)
-        first = setup_of(wrappers, self.needed, self.after.memory)
-        install(fitted, self.terms, first, functools.partial(_setup_by, self._search()), self.before, context)
+        fitted = self._placed(holder, inplace=inplace)
+        first = setup_of(wrappers, self.needed, self.after)
+        install(fitted, self.terms, first, functools.partial(_setup_by, self._search()), self, context)
         return cast(Target, fitted)
+
+    def _placed(self, holder: nn.Module, *, inplace: bool) -> nn.Module:
+        """Return the modules to give the wrappers to, with their weights where the plan wants them."""
+        return holder if inplace else replicate(holder)
+
+    def wrap(self, optimizer: AnyOptimizer) -> AnyOptimizer:
+        """Return the optimizer to train with: the very one, stepping piece by piece if the plan offloads."""
+        return optimizer
 
     def remove(self, model: Any) -> None:
         """Undo an `apply` that was in place."""
@@ -199,7 +210,8 @@ class BudgetPlan(Plan):
             **self._allowances(),
         )
         if not is_function:
-            return verify(model, self.apply(model, loss=loss, optimizer=optimizer), args, kwargs, trial)
+            with self._fitted(model, loss, optimizer) as fitted:
+                return verify(model, fitted, args, kwargs, trial)
         options: Any = {} if is_trainer(model) else {"train": step.train, "autocast": trial.autocast}
         job = step_of(model, args, kwargs, state=state, **options)
         if isinstance(model, nn.Module):
@@ -207,6 +219,10 @@ class BudgetPlan(Plan):
         return verify_function(
             job, functools.partial(self._applied, model if state is None else state), trial
         )
+
+    @contextlib.contextmanager
+    def _fitted(self, model: nn.Module, loss: Loss | None, optimizer: Any) -> Iterator[nn.Module]:
+        yield self.apply(model, loss=loss, optimizer=optimizer)
 
     @contextlib.contextmanager
     def _applied(self, state: Any) -> Iterator[None]:

@@ -54,6 +54,9 @@ class Ladder:
             return self._hastened(tried, found, found.needed)._replace(needed=found.needed)
         return self._hastened(tried, tried.later.search(limit), limit) if found.needed <= limit else found
 
+    def propose(self, limit: int) -> Candidate:
+        return next(iter(self._promising(limit)), self._unused).later.propose(limit)
+
     def forecast(self, limit: int | None) -> TradeOff:
         if limit is not None and (promising := self._promising(limit)):
             return promising[0].later.forecast(limit)
@@ -112,7 +115,8 @@ class Ladder:
     def _hastened(self, tried: _Tried, best: Candidate, limit: int) -> Candidate:
         """Spend what the limit leaves over on faster variants of the level."""
         ideal = best.point.seconds - tried.base.seconds + self._base.seconds
-        variants = iter(tried.level.faster() if tried.level else ())
+        is_quick = not self._sample.is_slow_to_trace(tried.base.sampled.trace)
+        variants = iter(tried.level.faster() if tried.level and is_quick else ())
         while best.point.seconds > _QUICK_ENOUGH * ideal and (variant := next(variants, None)):
             try:
                 found = Candidate.under(self._sample.whole_step, best.stack.replacing(variant))

@@ -15,7 +15,7 @@ from torch import nn
 
 from torchtailor.errors import TailorError
 from torchtailor.ops.timing import overlapped
-from torchtailor.passes.blocks import Outline
+from torchtailor.passes.blocks import Outline, is_within
 from torchtailor.passes.stages import Option, floor_of, measure, peak_of, stages_of
 from torchtailor.passes.transform import Candidate
 from torchtailor.profiling.step import Step
@@ -28,6 +28,7 @@ Stages = Sequence[tuple[str, ...]]
 
 FEWEST_LEFT_OUT = 3
 _TOLERANCE = 0.01
+_MANY_OPS = 20_000
 
 
 class Unrepresentative(Exception):
@@ -69,14 +70,14 @@ class Sample:
         """Return these modules of the sample, with those that they stand in for."""
         found = dict.fromkeys(names := list(names))
         for layer, stand_in in self.stand_ins.items():
-            found |= {_moved(name, stand_in, layer): None for name in names if _is_within(name, stand_in)}
+            found |= {_moved(name, stand_in, layer): None for name in names if is_within(name, stand_in)}
         return [name for name in self.whole.trace.modules if name in found] if self.stand_ins else names
 
     def has_same_graph(self, module: str, opaque: Iterable[str]) -> bool:
         """Return whether a graph of this module, which calls those submodules, is also the whole model's."""
         called = [f"{module}.{name}".removeprefix(".") for name in opaque]
-        stacks = (stack for stack in map(_container, self.stand_ins) if _is_within(stack, module))
-        return all(any(_is_within(stack, name) for name in called) for stack in stacks)
+        stacks = (stack for stack in map(_container, self.stand_ins) if is_within(stack, module))
+        return all(any(is_within(stack, name) for name in called) for stack in stacks)
 
     def spread(self, stages: Stages) -> list[tuple[int, str | None]]:
         """Return for each stage of the whole model the sample's stage, and the layer if that is left out."""
@@ -128,6 +129,10 @@ class Sample:
         blocks = tuple(dataclasses.replace(block, module=move(block.module)) for block in action.blocks)
         return Recomputation(blocks, tuple(tuple(map(move, segment)) for segment in action.segments))
 
+    def is_slow_to_trace(self, trace: Trace) -> bool:
+        """Return whether the whole model takes so long, run as in this trace, that one try should do."""
+        return len(trace.ops) * len(self.whole.trace.ops) > _MANY_OPS * len(self.plain.trace.ops)
+
     @functools.cached_property
     def floor(self) -> int:
         return floor_of(self.whole.trace)
@@ -148,14 +153,12 @@ class Sample:
     @functools.cached_property
     def _gradients(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
-        for block, change in self.whole.trace.ledger.events:
-            if block.kind == "gradients" and block.scope and change > 0:
-                sizes.update(dict.fromkeys(block.scope.owners, change))
+        trace = self.whole.trace
+        last = max((op.events for op in trace.ops if op.phase != "optimizer"), default=0)
+        for block in trace.ledger.blocks_after(last):  # offloaded ones do not add up
+            if block.kind == "gradients" and block.scope:
+                sizes.update(dict.fromkeys(block.scope.owners, block.nbytes))
         return sizes
-
-
-def _is_within(name: str, module: str) -> bool:
-    return not module or name == module or name.startswith(f"{module}.")
 
 
 def _moved(name: str, old: str, new: str) -> str:

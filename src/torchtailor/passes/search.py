@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from torchtailor.passes.progress import Progress
@@ -20,6 +20,9 @@ class Pass(Protocol):
 
     def search(self, limit: int | None) -> Candidate:
         """Return the fastest plan within `limit`, or else the smallest, as traced on the whole model."""
+
+    def propose(self, limit: int) -> Candidate:
+        """Return the first plan that `search` would trace, which may be a little above the limit or below."""
 
     def forecast(self, limit: int | None) -> TradeOff:
         """Return about what `search` would need and take, for less work."""
@@ -44,15 +47,18 @@ class Base:
     stack: Stack
     """For the whole model."""
     sampled: Candidate
+    _replaced: dict[Transform, "Base"] = field(default_factory=dict, init=False, compare=False)
 
     def next_pass(self) -> Pass:
         return self.passes[0](Base(self.sample, self.progress, self.passes[1:], self.stack, self.sampled))
 
     def replacing(self, sampled: Transform, whole: Transform) -> "Base":
         """Trace the sample under one more choice. `whole` is the same choice for the whole model."""
-        traced = Candidate.under(self.sample.step, self.sampled.stack.replacing(sampled))
-        stack = self.stack.replacing(whole) if self.sample.stand_ins else traced.stack
-        return Base(self.sample, self.progress, self.passes, stack, traced)
+        if sampled not in self._replaced:
+            traced = Candidate.under(self.sample.step, self.sampled.stack.replacing(sampled))
+            stack = self.stack.replacing(whole) if self.sample.stand_ins else traced.stack
+            self._replaced[sampled] = Base(self.sample, self.progress, self.passes, stack, traced)
+        return self._replaced[sampled]
 
     @property
     def whole(self) -> Candidate | None:
@@ -62,6 +68,21 @@ class Base:
     @functools.cached_property
     def seconds(self) -> float:
         return self.whole.trace.seconds if self.whole else self.sample.seconds(self.sampled.trace)
+
+
+class Search(Protocol):
+    """The search for a whole plan. See `Pass` for its methods."""
+
+    before: Candidate
+    """The step as it is."""
+
+    def search(self, limit: int | None) -> Candidate: ...
+
+    def forecast(self, limit: int | None) -> TradeOff: ...
+
+    def trade_offs(self, chosen: Candidate) -> list[TradeOff]: ...
+
+    def obstacles(self) -> list[str]: ...
 
 
 class Planner:
@@ -81,6 +102,9 @@ class Planner:
 
     def search(self, limit: int | None) -> Candidate:
         return self._ask(limit, lambda first: first.search(limit))
+
+    def propose(self, limit: int) -> Candidate:
+        return self._ask(limit, lambda first: first.propose(limit))
 
     def forecast(self, limit: int | None) -> TradeOff:
         return self._ask(limit, lambda first: first.forecast(limit))

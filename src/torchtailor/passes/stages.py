@@ -12,6 +12,8 @@ from torchtailor.units import format_bytes
 
 Place = TypeVar("Place")
 
+_FAR_ABOVE = 1.25
+
 
 @dataclass(frozen=True, slots=True)
 class Option:
@@ -77,6 +79,20 @@ def measure(trace: Trace, stages: Sequence[tuple[str, ...]]) -> list[Option]:
         Option(0.0, *figures)
         for figures in zip(forward_kept, backward_kept, forward_peaks, backward_peaks, strict=True)
     ]
+
+
+def one_block_too_many(
+    trace: Trace, stages: Sequence[tuple[str, ...]], ran: Sequence[Option], limit: int
+) -> int:
+    """Return the peak of a stage that is far above the limit even if no other keeps anything, or else 0.
+
+    Only looking inside its block can help then, so whole blocks need not be tried.
+    """
+    is_chain = all(
+        len(names) < 2 and all(trace.calls[n] <= trace.calls[""] for n in names) for names in stages
+    )
+    peak = max(max(option.forward_peak, option.backward_peak) for option in ran)
+    return peak if is_chain and not trace.differentiated_twice and peak > _FAR_ABOVE * limit else 0
 
 
 def floor_of(trace: Trace) -> int:

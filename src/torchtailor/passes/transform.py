@@ -10,9 +10,11 @@ from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, summarise
 from torchtailor.records.checkpoint import TradeOff
-from torchtailor.records.profile import Memory
+from torchtailor.records.profile import ProfileRecord
 from torchtailor.runtime.fitted import Setup
 from torchtailor.runtime.forward_overrides import Wrappers, stacked, wrap
+
+_RESIDENT = ("parameters", "buffers", "optimizer")
 
 
 class Transform(Protocol):
@@ -51,8 +53,12 @@ class Stack:
         return stacked(*(wrappers for _, wrappers in self._layers.values()))
 
 
-def setup_of(wrappers: Wrappers, required_bytes: int, memory: Memory) -> Setup:
+def setup_of(wrappers: Wrappers, required_bytes: int, profile: ProfileRecord) -> Setup:
+    memory, timeline = profile.memory, profile.timeline
     resident = memory.parameters + memory.buffers + memory.optimizer
+    if memory.offloaded and timeline:  # the peak may be that of the weights, and far from the activations'
+        growing = [levels for kind, levels in timeline.by_kind.items() if kind not in _RESIDENT]
+        resident = min(resident, memory.peak - max(map(sum, zip(*growing, strict=True)), default=0))
     return Setup(wrappers, required_bytes, resident, memory.saved)
 
 
@@ -82,4 +88,4 @@ class Candidate(NamedTuple):
         return TradeOff(max(self.trace.ledger.levels()), self.trace.seconds + self.overhead)
 
     def setup(self) -> Setup:
-        return setup_of(self.stack.wrappers, self.needed, summarise(self.trace).memory)
+        return setup_of(self.stack.wrappers, self.needed, summarise(self.trace))

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torchtailor._torch import checks, live
 from torchtailor._torch.dispatch import op_interceptor
 from torchtailor._torch.schema import Op
-from torchtailor._torch.storage import dense_parts, owns_memory, storage_key
+from torchtailor._torch.storage import bytes_held, dense_parts, owns_memory, storage_key
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.traits import traits_of
 from torchtailor.trace.adoption import covered
@@ -54,8 +54,8 @@ class Census:
 
     def sizes(self) -> Sizes:
         """Of the storages that are alive. A batch sliced from a data set costs the bytes that it spans."""
-        older = {_key(each): min(covered(spans), each.nbytes()) for each, spans in self._spans.items()}
-        return older | {_key(each): each.nbytes() for each in self._made}
+        older = {_key(each): min(covered(spans), bytes_held(each)) for each, spans in self._spans.items()}
+        return older | {_key(each): bytes_held(each) for each in self._made}
 
     def is_current(self, held: Sizes) -> bool:
         """Whether steps leave the very storages that they find, and so free none of them."""
@@ -133,7 +133,7 @@ def held_by_libraries(device: torch.device) -> int:
 
 
 def storage_sizes(tensors: Iterable[Tensor]) -> Sizes:
-    return {_key(storage): storage.nbytes() for storage in storages_of(tensors)}
+    return {_key(storage): bytes_held(storage) for storage in storages_of(tensors)}
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:

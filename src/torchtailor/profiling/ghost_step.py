@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchtailor._torch.autograd import has_gradient_hooks, running_node
 from torchtailor._torch.dispatch import unintercepted
 from torchtailor._torch.patching import around_backward, raw_reads_guarded
-from torchtailor._torch.storage import dense_parts, sparse_coo
+from torchtailor._torch.storage import dense_parts, sparse_coo, storage_key
 from torchtailor.errors import InputError, TraceError, UnsupportedTorchError
 from torchtailor.ops.call import tensors_in
 from torchtailor.profiling.gpu_memory import place_on_gpu, state_on_host
@@ -21,7 +21,7 @@ from torchtailor.profiling.real_run import fully_sharded
 from torchtailor.profiling.steady_state import Training, doubts
 from torchtailor.profiling.step import Engine, Step, require_one_step
 from torchtailor.profiling.summary import Trace, describe_modules
-from torchtailor.state.quantized import weight_tensors
+from torchtailor.state.quantized import own_weights, weight_tensors
 from torchtailor.trace import values
 from torchtailor.trace.attribution import Scope
 from torchtailor.trace.bitsandbytes import bitsandbytes_as_on, repacks_weights
@@ -41,6 +41,7 @@ from torchtailor.trace.saved import bytes_in
 from torchtailor.trace.standins import StandIns
 from torchtailor.trace.threads import OtherThreads
 from torchtailor.trace.values import Guess
+from torchtailor.trace.weight_uses import WeightUse
 from torchtailor.trace.world import Alone
 
 _MOST_OPS_LISTED_AGAIN = 100_000
@@ -199,6 +200,7 @@ class _GhostStep(Engine):
             raise explain(error, recorder, step.model) from error
         finally:
             recorder.failure = None
+            recorder.locals.clear()
         if self._stand_ins.generators.has_moved():
             self._ghosts.reader.assume(
                 "The model draws from a generator of Python's or NumPy's; this is one outcome."
@@ -226,7 +228,15 @@ class _GhostStep(Engine):
             saved_earlier=self._saved_earlier | recorder.offloaded,
             differentiated_twice=frozenset(self._differentiated_twice),
             communicators=self._rank.communicators,
+            weights={name: self._uses(module) for name, module in step.model.named_modules()},
         )
+
+    def _uses(self, module: nn.Module) -> list[WeightUse]:
+        storages = dict.fromkeys(weight.untyped_storage() for weight in own_weights(module))
+        uses = [self._recorder.weight_uses[storage_key(storage)] for storage in storages]
+        for use, storage in zip(uses, storages, strict=True):
+            use.nbytes = storage.nbytes()
+        return uses
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
@@ -283,6 +293,7 @@ class _GhostStep(Engine):
         self._note_parameters()
         self._ledger.restart()
         recorder.ops.clear()
+        recorder.weight_uses.clear()
         recorder.streams.restart()
         recorder.attribution.calls.clear()
         self._is_second_run, warm_up, self._training = True, self._training, Training()

@@ -39,6 +39,8 @@ _HOST_STATE = ("step", "mu_product")
 
 # The share of a full device that gaps between tensors take, by whether segments are expandable.
 _FRAGMENTATION = {False: 0.14, True: 0.04}
+_LEAST_GAPS, _TENSORS_OF_GAPS = 0.03, 4
+_IF_GAPS_ARE_WORSE = (0.92, 0.84)
 
 
 def context_bytes(device: Specification) -> int:
@@ -52,6 +54,22 @@ def largest_budget(device: Specification) -> int:
         return device.memory
     usable = max(0, device.memory - context_bytes(device))
     return int(usable * (1 - _FRAGMENTATION[is_expandable()]))
+
+
+def budgets_to_try(plain: Trace) -> list[int]:
+    """Return ever lower budgets for a plan of this step, of which the allocator's replay is to choose one.
+
+    The first leaves the gaps that its tensors are likely to need: a few times the size of a typical one.
+    """
+    device, usual = plain.device, largest_budget(plain.device)
+    if device.backend != "cuda":
+        return [usual]
+    usable = device.memory - context_bytes(device)
+    sizes = sorted(block.nbytes for block, change in plain.ledger.events if change >= MIB)
+    gaps = max(_LEAST_GAPS * usable, _TENSORS_OF_GAPS * sizes[len(sizes) // 2] if sizes else 0)
+    first = max(int(usable - gaps), usual)
+    higher = (first, (first + usual) // 2) if first - usual > _LEAST_GAPS * usable else ()
+    return [*higher, usual, *(int(usual * share) for share in _IF_GAPS_ARE_WORSE)]
 
 
 def state_on_host(optimizer: Optimizer, device: Specification) -> Iterator[Tensor]:
@@ -83,7 +101,9 @@ def place_on_gpu(trace: Trace) -> None:
     ledger.residents += [block for _, block in workspaces]
 
     trace.assumptions += _caveats(trace)
-    trace.allocator = functools.partial(_replay, first_step, step, trace.device, trace.communicators)
+    trace.allocator = functools.cache(
+        functools.partial(_replay, first_step, step, trace.device, trace.communicators)
+    )
 
 
 def _caveats(trace: Trace) -> Iterator[str]:

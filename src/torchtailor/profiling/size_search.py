@@ -12,6 +12,7 @@ from torchtailor.errors import InputError
 _MOST_GROWTH = 32
 _SURELY_GROWN = 2**15
 _PATIENCE = 3
+_BLIND_GROWTH, _ENDLESS = 8, 1 << 26
 
 
 def largest_within(limit: int, peak_of: Callable[[int], float], start: int, start_peak: float) -> int:
@@ -78,3 +79,19 @@ def _halfway(low: int, high: int) -> int:
     if low < power < high:
         return power
     return low + 1 if low.bit_count() == 1 else (low + high) // 2
+
+
+def largest_accepted(is_accepted: Callable[[int], bool], start: int) -> int:
+    """Return a size within 1% of the largest that is accepted, where no peak tells how far off that is.
+
+    `start` must be accepted.
+    """
+    low, high = start, start * _BLIND_GROWTH
+    while is_accepted(high):
+        if high > _ENDLESS:
+            raise InputError(f"Even size {high:,} fits, so there is no largest size.")
+        low, high = high, high * _BLIND_GROWTH
+    while high > low + max(low // 100, 1):
+        middle = max(math.isqrt(low * high), low + 1)
+        low, high = (middle, high) if is_accepted(middle) else (low, middle)
+    return low

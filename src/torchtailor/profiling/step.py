@@ -148,6 +148,9 @@ class Step:
     def argument_names(self) -> list[str]:
         return argument_names(self.model, len(self.args))
 
+    def named_inputs(self) -> dict[str, Any]:
+        return named_inputs(self.model, self.args, self.kwargs)
+
     def set_mode(self) -> None:
         """Put the model in this step's mode. One that is training already keeps its submodules' flags."""
         if not (self.is_function or (self.train and self.model.training)):
@@ -186,7 +189,7 @@ class Step:
         return loss
 
     def summary(self, optimizer: Optimizer | None) -> StepSummary:
-        named = dict(zip(self.argument_names(), self.args, strict=True)) | self.kwargs
+        named = self.named_inputs()
         return StepSummary(
             model=type(self.model).__name__,
             inputs=tuple(describe_input(name, tensor) for name, tensor in named_tensors_inside(named)),
@@ -207,6 +210,10 @@ def argument_names(model: nn.Module, count: int) -> list[str]:
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+
+
+def named_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(model, len(args)), args, strict=True)) | kwargs
 
 
 def require_one_step(optimizer: Optimizer) -> None:

@@ -29,6 +29,7 @@ from torchtailor.state.quantized import parameter_counts
 from torchtailor.trace.attribution import Scope
 from torchtailor.trace.ledger import Block, Kind, Ledger
 from torchtailor.trace.recorder import TracedOp
+from torchtailor.trace.weight_uses import WeightUse
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 
@@ -69,6 +70,8 @@ class Trace:
     """The modules through which it takes a gradient with `create_graph`, as a gradient penalty does."""
     communicators: int = 0
     """How many process groups it uses."""
+    weights: dict[str, list[WeightUse]] = field(default_factory=dict)
+    """For each module, the storages of its own weights."""
 
     @functools.cached_property
     def seconds(self) -> float:

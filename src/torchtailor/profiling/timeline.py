@@ -1,5 +1,6 @@
 """Memory over a step, and what holds it at the peak."""
 
+import bisect
 import math
 from collections import defaultdict
 from typing import get_args
@@ -28,7 +29,13 @@ def timeline(ledger: Ledger, ops: list[TracedOp]) -> Timeline:
     totals, stride = levels.sum(axis=0), math.ceil(len(ops) / _MOST_SAMPLES) or 1
     chosen = [start + int(totals[start : start + stride].argmax()) for start in range(0, len(ops), stride)]
     by_kind = {kind: tuple(levels[row, chosen].tolist()) for kind, row in rows.items() if levels[row].any()}
-    return Timeline(tuple(chosen), by_kind)
+    return Timeline(tuple(chosen), by_kind, _off_device(ledger, chosen))
+
+
+def _off_device(ledger: Ledger, ops: list[int]) -> tuple[int, ...]:
+    levels = [(0, 0), *ledger.off_device_levels()]
+    found = tuple(levels[bisect.bisect(levels, op, key=lambda level: level[0]) - 1][1] for op in ops)
+    return found if any(found) else ()
 
 
 def holdings(alive: list[Block], ops: list[TracedOp]) -> tuple[Holding, ...]:

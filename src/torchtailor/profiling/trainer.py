@@ -9,6 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -286,6 +287,9 @@ def trainer_step(trainer: Any, args: Any, kwargs: Mapping[str, Any] | None, devi
 def _copy_of(trainer: Any) -> Any:
     """Return a trainer on the same model that reports to nobody, and has no batches in flight."""
     stand_in = copy.copy(trainer)
+    for name, value in vars(trainer).items():
+        if isinstance(value, MethodType) and value.__self__ is trainer:
+            setattr(stand_in, name, MethodType(value.__func__, stand_in))
     stand_in.args, stand_in.callback_handler = copy.copy(trainer.args), copy.copy(trainer.callback_handler)
     vars(stand_in.args).update(eval_on_start=False, auto_find_batch_size=False)
     vars(stand_in.callback_handler).update(callbacks=[], train_dataloader=None, eval_dataloader=None)

@@ -42,6 +42,8 @@ class Terms:
     """For a function or a trainer, these take the place of `call` and `sizes`."""
     has_second_order: bool = False
     """Whether the function takes a gradient with `create_graph`."""
+    unpadded: bool = False
+    """Whether the planned call is one long sequence, and must have no padding."""
 
 
 def entry_names(entries: tuple[Entry, ...] | None) -> tuple[str, ...]:

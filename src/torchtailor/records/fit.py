@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torchtailor.records.checkpoint import CheckpointRecord
 from torchtailor.records.chunk import Rewrite
-from torchtailor.records.offload import Offloaded
+from torchtailor.records.offload import Offloaded, OffloadedState
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,4 +15,7 @@ class FitRecord(CheckpointRecord):
     loss_tile: int = 0
     """How many words of the vocabulary TRL's loss takes at a time, or 0 for as many as it would."""
     offloaded: Offloaded | None = None
-    """`None` if offloading was not allowed."""
+    """Of activations. `None` if offloading was not allowed."""
+    offloaded_state: OffloadedState | None = None
+    skips_cache: bool = False
+    """Whether training calls fill no cache of keys and values."""

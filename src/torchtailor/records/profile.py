@@ -91,6 +91,8 @@ class Timeline:
     ops: tuple[int, ...]
     """Indices into `Profile.ops`."""
     by_kind: dict[str, tuple[int, ...]]
+    offloaded: tuple[int, ...] = ()
+    """The bytes off the device at those ops, if there ever are any."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,23 +14,27 @@ from torchtailor.report.chunk import regions_view
 from torchtailor.report.offload import offload_view
 from torchtailor.report.plan import plan_heading
 from torchtailor.report.terminal import plain, stack
+from torchtailor.report.verdict import fits, verdict
 
 
 def fit_view(plan: FitRecord) -> RenderableType:
     changes = [regions_view(plan.rewrites, plan.before.step.model), recomputation_view(plan.recomputation)]
-    changes.append(offload_view(plan.offloaded, plan.after))
+    changes.append(offload_view(plan.offloaded, plan.offloaded_state, plan.after))
     if plan.loss_tile:
         changes.append(plain(f"TRL's loss takes {plan.loss_tile:,} words of the vocabulary at a time."))
     return stack(
         [
             plan_heading(plan, "plan"),
             budget_summary(plan, plan.terms),
+            None if fits(plan.after) else verdict(plan.after),
             *(
                 changes
                 if any(changes)
                 else [plain(f"Nothing is chunked or recomputed: {why_unchanged(plan)}.")]
             ),
-            plain("Training calls return only the loss.") if plan.loss_only else None,
+            plain(f"Training calls return only the loss{', and fill no cache' * plan.skips_cache}.")
+            if plan.loss_only
+            else None,
             trade_off_view(plan.trade_offs),
             conditions_view(plan, plan.terms),
         ]

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from torchtailor._torch.autograd import running_node
+from torchtailor.profiling.step import named_inputs
 from torchtailor.records.budget import Entry, Terms
 from torchtailor.records.profile import Shape
 from torchtailor.runtime import coverage, threads
 from torchtailor.runtime.forward_overrides import ForwardOverrides, Wrappers
 from torchtailor.runtime.overrides import Forward, override_forward, overrides_on, remove_overrides
+from torchtailor.runtime.padding import has_padding
 from torchtailor.state.structure import flatten
 from torchtailor.units import format_shape
 
@@ -86,6 +88,10 @@ class _Guard:
             return forward(*args, **kwargs)
         if entry := self._planned.get(gradients):
             self._check(entry, input_shapes(args, kwargs))
+        if self.runtime.terms.unpadded and has_padding(named_inputs(module, args, kwargs)):
+            coverage.warn(
+                f"{self._path!r} was planned for a sequence without padding, and gets some, {_REMEDY}"
+            )
         if gradients and trainable_in(module) > (entry.trainable if entry else 0):
             coverage.warn(f"{self._path!r} trains weights that it did not in the planned step, {_REMEDY}")
         with threads.together(), self.board.using(self.runtime.wrappers):

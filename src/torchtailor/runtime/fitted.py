@@ -16,9 +16,9 @@ from torchtailor._torch.frames import calling_module, eagerly
 from torchtailor.errors import BudgetError, InputError, PlanError, TraceError
 from torchtailor.hardware.devices import Device, resolve_device
 from torchtailor.profiling.optimizers import is_optimizer_name
-from torchtailor.profiling.step import Loss, OptimizerFactory, Step, make_step
+from torchtailor.profiling.step import Loss, OptimizerFactory, Step, make_step, named_inputs
 from torchtailor.records.budget import Terms
-from torchtailor.records.profile import ProfileRecord
+from torchtailor.records.plan import PlanRecord
 from torchtailor.report.terminal import printable
 from torchtailor.runtime import coverage, threads
 from torchtailor.runtime.cache import Cache
@@ -35,6 +35,7 @@ from torchtailor.runtime.guards import (
     state_of,
 )
 from torchtailor.runtime.overrides import Forward, override_forward, overrides_on, remove_overrides
+from torchtailor.runtime.padding import has_padding, is_one_long_sequence
 from torchtailor.runtime.settings import SettingsWatch, dropout_rates, has_settings
 from torchtailor.state.structure import Flat, build, flatten
 
@@ -79,10 +80,10 @@ class Context:
 
 
 def install(
-    model: nn.Module, terms: Terms, first: Setup, replan: Replan, before: ProfileRecord, context: Context
+    model: nn.Module, terms: Terms, first: Setup, replan: Replan, plan: PlanRecord, context: Context
 ) -> None:
     """Make `model` use `first` for the planned call, and plan again for others."""
-    runtime = _Runtime(model, terms, first, replan, _Footprint.of(before))
+    runtime = _Runtime(model, terms, first, replan, _Footprint.of(plan))
     _CONTEXTS[runtime.handle] = context
     runtime.board.connect(model, ("", *first.wrappers, *_largest_parts(model)))
     override_forward(model, runtime)
@@ -130,9 +131,11 @@ class _Footprint(NamedTuple):
     device: str
 
     @classmethod
-    def of(cls, profile: ProfileRecord) -> "_Footprint":
-        step, memory = profile.step, profile.memory
-        return cls(step.optimizer, memory.optimizer, memory.inputs, memory.peak, step.accumulate, step.device)
+    def of(cls, plan: PlanRecord) -> "_Footprint":
+        step, memory, timeline = plan.before.step, plan.before.memory, plan.after.timeline
+        is_offloaded = plan.after.memory.offloaded and timeline
+        state = timeline.by_kind.get("optimizer", (0,))[0] if timeline and is_offloaded else memory.optimizer
+        return cls(step.optimizer, state, memory.inputs, memory.peak, step.accumulate, step.device)
 
 
 class _Known(NamedTuple):
@@ -167,6 +170,7 @@ class _Runtime:
         key = CallKey(terms.call, terms.sizes, (state, terms.dropouts, frozenset()))
         self._first = _Known(key, first, footprint.input_bytes)
         self._others = Cache[_Known](_MOST_SETUPS)
+        self._assumes_no_padding = terms.unpadded
 
     def remove_from(self, model: nn.Module) -> None:
         self.is_active, self.board.latest = False, {}
@@ -186,6 +190,8 @@ class _Runtime:
             floats = () if self.terms.floats is None else floats_of(call)
             state = key.state, max(dropouts, self.terms.dropouts), self._settings.changes(model, floats)
             key, size = key._replace(state=state), _bytes_of(call)
+            if self._assumes_no_padding and has_padding(named_inputs(model, args, kwargs)):
+                key = key._replace(is_padded=True)
             known = self._known(key, size, modes) or self._learn(
                 key, size, modes, model, forward, args, kwargs
             )
@@ -230,7 +236,8 @@ class _Runtime:
         with threads.alone(), eagerly():
             if known := self._known(key, size, modes):  # another thread was first
                 return known
-            setup = self._plan(self._step(modes, *call), self._limit(size, modes))
+            setup = self._plan(step := self._step(modes, *call), self._limit(size, modes))
+            self._assumes_no_padding |= is_one_long_sequence(step.named_inputs())
             earlier = (self._first, *self._others.entries())
             self._settings.planned(setup.needed, [k.setup.needed for k in earlier if k.key[:2] == key[:2]])
             return self._others.add(_Known(key, setup, size))
@@ -326,4 +333,7 @@ def _serves(known: _Known, key: CallKey, input_bytes: int, limit: int) -> bool:
     if growth == 1:
         return setup.needed <= limit
     transient = max(setup.needed - setup.resident - known.input_bytes, 1)
-    return not setup.wrappers and setup.resident + input_bytes + transient * growth**_STEEPEST_GROWTH <= limit
+    wrappers = (wrapper for own in setup.wrappers.values() for wrapper in own)
+    if not all(getattr(wrapper, "ignores_sizes", False) for wrapper in wrappers):
+        return False
+    return setup.resident + input_bytes + transient * growth**_STEEPEST_GROWTH <= limit

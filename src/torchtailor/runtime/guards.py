@@ -26,10 +26,12 @@ class CallKey(NamedTuple):
     """The shape of each tensor, and each whole number that an object such as a cache holds."""
     state: Hashable
     """The weights' dtypes, and the modules' switches and hooks."""
+    is_padded: bool = False
+    """Told only once some plan assumes that it is not."""
 
     def growth_from(self, other: "CallKey") -> float:
         """How many times larger the input that grew most is: 1 if none did, infinite for another family."""
-        if (self.family, self.state) != (other.family, other.state):
+        if (self.family, self.state) != (other.family, other.state) or self.is_padded > other.is_padded:
             return math.inf
         ratios = (
             math.prod(1 if new <= old else new / old if old > 0 else math.inf for new, old in pairs)
@@ -126,7 +128,7 @@ def state_of(model: nn.Module) -> Hashable:
 
 
 def describe_call(step: Step) -> str:
-    named = dict(zip(step.argument_names(), step.args, strict=True)) | step.kwargs
+    named = step.named_inputs()
     inputs = ", ".join(
         describe_input(name, value) if isinstance(value, Tensor) else f"{name}={value}"
         for name, value in named.items()

@@ -110,6 +110,13 @@ def weight_tensors(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *(tensor for packed in packs for tensor in packed.tensors)]
 
 
+def own_weights(module: nn.Module) -> list[Tensor]:
+    """Return the dense tensors that store a module's own weights, quantised or not."""
+    packed = packed_in(module)
+    weights = {id(t): t for t in (*own_parameters(module), *(packed.tensors if packed else ()))}
+    return [part for t in weights.values() if not nn.parameter.is_lazy(t) for part in dense_parts(t)]
+
+
 def _attached(attributes: dict[str, Any], depth: int = _DEEPEST) -> Iterator[Tensor]:
     for value in attributes.values():
         if isinstance(value, Tensor):

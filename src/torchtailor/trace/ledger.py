@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import UntypedStorage
 
-from torchtailor._torch.storage import storage_key
+from torchtailor._torch.storage import bytes_held, storage_key
 from torchtailor.trace.attribution import Scope
 
 Kind = Literal["parameters", "buffers", "inputs", "gradients", "optimizer", "activations", "temporary"]
@@ -39,8 +39,8 @@ class Ledger:
     def __init__(self) -> None:
         self.residents: list[Block] = []
         self.events: list[tuple[Block, int]] = []
-        self.off_device: list[int] = []
-        """The allocations and releases of offloaded bytes, which are in no level."""
+        self.off_device: list[tuple[int, int]] = []
+        """The allocations and releases of offloaded bytes, which are in no level, after their op's index."""
         self._alive: dict[int, tuple[Block, weakref.ref[UntypedStorage]]] = {}
         self._expected: weakref.WeakKeyDictionary[UntypedStorage, Block] = weakref.WeakKeyDictionary()
         self._reuse: tuple[Block, int, int] | None = None
@@ -57,7 +57,7 @@ class Ledger:
         """The block of a storage. One that we did not see allocated was there before the step."""
         block = self.find(storage)
         if block is None:
-            block = self._expected.get(storage) or Block(storage.nbytes(), kind)
+            block = self._expected.get(storage) or Block(bytes_held(storage), kind)
             self.residents.append(block)
             self.watch(storage, block)
         return block
@@ -72,8 +72,8 @@ class Ledger:
     def resize(self, storage: UntypedStorage) -> None:
         """Follow a storage whose size may have changed. The new memory is taken before the old is freed."""
         old = self.find(storage)
-        if old is not None and old.nbytes != storage.nbytes():
-            new = Block(storage.nbytes(), old.kind, old.scope, old.op)
+        if old is not None and old.nbytes != bytes_held(storage):
+            new = Block(bytes_held(storage), old.kind, old.scope, old.op)
             self.watch(storage, new)
             self.events.append((new, new.nbytes))
             self._release(old)
@@ -93,7 +93,28 @@ class Ledger:
         # torch keeps a storage's Python object for as long as the storage itself.
         self._alive[key] = block, weakref.ref(storage, release)
 
+    def leave(self, storage: UntypedStorage, kind: Kind) -> None:
+        """Note that a storage lives on, off the device."""
+        block = self.use(storage)
+        block.kind, block.is_alive = kind, False
+        self.events.append((block, -block.nbytes))
+
+    def start_off_device(self, storage: UntypedStorage) -> None:
+        """Note that a storage older than the step was off the device from the start."""
+        block = self.use(storage)
+        block.is_alive = False
+        self.residents.remove(block)
+
+    def arrive(self, storage: UntypedStorage, scope: Scope, op: int) -> None:
+        """Note that a storage is back on the device, in a new block."""
+        former, reference = self._alive[key := storage_key(storage)]
+        block = Block(former.nbytes, former.kind, scope, op)
+        self._alive[key] = block, reference
+        self.events.append((block, block.nbytes))
+
     def _release(self, block: Block) -> None:
+        if not block.is_alive:  # it was off the device
+            return
         if self._reuse is not None and self._reuse[0] is block and self._reuse[1] in self._alive:
             _, heir, event = self._reuse
             self.events[event] = self._alive[heir][0], 0
@@ -111,7 +132,7 @@ class Ledger:
         self._reuse = None
 
     def alive(self) -> list[Block]:
-        return [block for block, _ in self._alive.values()]
+        return [block for block, _ in self._alive.values() if block.is_alive]
 
     def settle(self, since: int, kind: Kind) -> None:
         """Take the events from `since` on out of the step. What they left alive was there before it."""
@@ -132,6 +153,11 @@ class Ledger:
             block.kind = "buffers" if block.kind in ("activations", "temporary") else block.kind
             block.scope = block.op = None
         self.events.clear()
+        self.settle_off_device(0)
+
+    def settle_off_device(self, since: int) -> None:
+        """Take the changes from that one on out of the step. Their sum was there before it."""
+        self.off_device[since:] = [(0, sum(change for _, change in self.off_device[since:]))]
 
     def close(self) -> list[UntypedStorage]:
         """Stop watching. Returns the storages that the step allocated and that are still alive."""
@@ -145,9 +171,15 @@ class Ledger:
         start = sum(block.nbytes for block in self.residents)
         return list(itertools.accumulate((change for _, change in self.events), initial=start))
 
+    def off_device_levels(self) -> list[tuple[int, int]]:
+        """The bytes off the device after each change, with the index of its op."""
+        changes = sorted(self.off_device, key=lambda change: change[0])
+        levels = itertools.accumulate(change for _, change in changes)
+        return [(op, level) for (op, _), level in zip(changes, levels, strict=True)]
+
     @property
     def most_off_device(self) -> int:
-        return max(itertools.accumulate(self.off_device, initial=0))
+        return max((level for _, level in self.off_device_levels()), default=0)
 
     def blocks_after(self, events: int) -> list[Block]:
         """The blocks alive after that many events."""

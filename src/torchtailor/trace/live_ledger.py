@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchtailor._torch.live import has_storage
-from torchtailor._torch.storage import dense_parts, storage_key
+from torchtailor._torch.storage import bytes_held, dense_parts, storage_key
 from torchtailor.trace.attribution import Scope
 from torchtailor.trace.ledger import Block, Kind, Ledger
 
@@ -31,14 +31,14 @@ class LiveLedger(Ledger):
             return Block(0, kind)
         if self.sees_all:
             self._met.append(len(self.events))
-        block = Block(storage.nbytes(), kind if self.sees_all else "activations")
+        block = Block(bytes_held(storage), kind if self.sees_all else "activations")
         self.events.append((block, block.nbytes))
         self.watch(storage, block)
         return block
 
     def allocate(self, storage: UntypedStorage, kind: Kind, scope: Scope, op: int) -> None:
         if entry := self._alive.get(storage_key(storage)):
-            if entry[0].nbytes != storage.nbytes():
+            if entry[0].nbytes != bytes_held(storage):
                 self.resize(storage)
         elif storage.device == self._place:
             super().allocate(storage, kind, scope, op)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -27,7 +28,7 @@ from torchtailor._torch.costs import kernel_settings
 from torchtailor._torch.dispatch import current_handler, op_interceptor, unintercepted
 from torchtailor._torch.patching import patched
 from torchtailor._torch.schema import Op, returns
-from torchtailor._torch.storage import dense_parts, version
+from torchtailor._torch.storage import dense_parts, storage_key, version
 from torchtailor.hardware.devices import Device
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.cost import Counts, count
@@ -41,6 +42,7 @@ from torchtailor.trace.layout import signature
 from torchtailor.trace.ledger import Block, Kind, Ledger
 from torchtailor.trace.reading import needs_values
 from torchtailor.trace.streams import Streams
+from torchtailor.trace.weight_uses import WeightUse
 
 aten = torch.ops.aten
 _MOST_MEMOISED = 20_000
@@ -95,6 +97,10 @@ class Recorder:
         self.attribution = Attribution(model, lambda: id(current_handler()) == own)
         self.ops: list[TracedOp] = []
         self.offloaded: dict[Block, Scope] = {}
+        self.weight_uses: dict[int, WeightUse] = defaultdict(WeightUse)
+        """By the storage's key."""
+        self.locals: dict[Hashable, Any] = {}
+        """What a wrapper keeps for this trace, as it would for a thread in a real run."""
         ops = self.ops
         self.streams = Streams(lambda start: [op.facts.time.busy for op in ops[start:]])
         self.communicate: Callable[[Call], Any] | None = None
@@ -177,9 +183,12 @@ class Recorder:
     def off_the_record(self, kind: Kind) -> Iterator[None]:
         """For work that a steady state has behind it. What it leaves alive is there from the start."""
         ops, events, calls = len(self.ops), len(self.ledger.events), self.attribution.calls.copy()
+        moves, uses, self.weight_uses = len(self.ledger.off_device), self.weight_uses, defaultdict(WeightUse)
         yield
         del self.ops[ops:]
-        self.attribution.calls = calls
+        self.attribution.calls, self.weight_uses = calls, uses
+        self.streams.restart()
+        self.ledger.settle_off_device(moves)
         self.ledger.settle(events, kind)
 
     def wait(self, name: str, nbytes: int, until: float, bound: Bound = "bandwidth") -> None:
@@ -268,13 +277,18 @@ class Recorder:
         admitted = self._runner.admit(call, inputs)
         if admitted is not call:
             inputs = admitted.inputs
-        self._use(inputs)
+        self._use(admitted, inputs)
         return admitted, self._runner.run(admitted, inputs, key)
 
-    def _use(self, inputs: list[Tensor]) -> None:
+    def _use(self, call: Call, inputs: list[Tensor]) -> None:
         """Note the inputs in a frame that no failing op's traceback has: a ghost's storage has no `repr`."""
         for storage in _storages(inputs):
-            self.ledger.use(storage)
+            block = self.ledger.use(storage)
+            if block.kind == "parameters" and not (traits := traits_of(call.op)).is_view:
+                written = (t for position in traits.written for t in tensors_in(call[position]))
+                is_written = bool(traits.written) and storage in _storages(list(written))
+                use = self.weight_uses[storage_key(storage)]
+                use.note(*self._site, len(self.ops), is_written=is_written, is_here=block.is_alive)
 
     def _allocate(self, call: Call, kind: Kind, scope: Scope) -> None:
         for storage in _storages(tensors_in(call.result)):

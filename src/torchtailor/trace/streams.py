@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 Stream = str
-"""`"copy"`, or the name of a process group, whose collectives run one after another."""
+"""A direction of offloading, or the name of a process group. What is on one runs in order."""
 
 
 class Streams:

@@ -67,7 +67,7 @@ def test_a_model_that_counts_on_its_layers_is_searched_whole():
 def test_a_chunked_loss_and_checkpoints_reach_the_layers_left_out():
     case = llama()
     assert len(left_out(*case)) == 4
-    budget = tt.estimate(*case, train=True).memory.peak // 4
+    budget = tt.estimate(*case, train=True).memory.peak // 6
     plan = tt.fit(*case, train=True, budget=budget, loss_only=True)
     assert plan.rewrites
     assert any(block.module.startswith("model.layers.2") for block in plan.recomputation.blocks)

@@ -3,6 +3,7 @@
 import copy
 import errno
 import gc
+import os
 import pickle
 import shutil
 
@@ -12,6 +13,7 @@ from torch import nn
 
 import torchtailor as tt
 from support.allocator import real_peak
+from torchtailor.passes import mapped_files
 from torchtailor.passes.checkpoint.transform import Checkpointing
 from torchtailor.passes.offload import places
 from torchtailor.passes.offload.activations import Offloading
@@ -127,8 +129,10 @@ def test_the_file_does_not_grow_with_steps_or_abandoned_graphs(deep, tmp_path):
         fitted(x[:rows]).sum().backward()
         fitted(x[:rows])
         gc.collect()
-    file = places._file_in(str(tmp_path), places.os.getpid())._file
-    assert file.seek(0, 2) == plan.after.memory.offloaded
+    (file,) = mapped_files.scratch_in(str(tmp_path), os.getpid()).taken
+    assert os.fstat(file.file.fileno()).st_blocks * 512 == pytest.approx(
+        plan.after.memory.offloaded, abs=8192
+    )
 
 
 def test_nothing_is_offloaded_without_need_or_beyond_its_budget(deep):
@@ -149,7 +153,7 @@ def test_a_full_disk_is_named_before_the_step_or_in_it(deep, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(places._File, "_transfer", full)
+        patch.setattr(mapped_files.Extent, "transfer", full)
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 99, 1))
         with pytest.raises(tt.PlanError, match="which has 1 B free"):
             plan.apply(model)

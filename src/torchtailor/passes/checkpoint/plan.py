@@ -4,7 +4,7 @@ from rich.console import RenderableType
 
 from torchtailor.errors import BudgetError
 from torchtailor.passes.budget import out_of_reach, padded
-from torchtailor.passes.budget_plan import BudgetPlan, Search
+from torchtailor.passes.budget_plan import BudgetPlan, PlanAgain
 from torchtailor.passes.checkpoint.search import Checkpointer
 from torchtailor.passes.checkpoint.transform import Checkpointing
 from torchtailor.passes.entries import Found, Job
@@ -25,7 +25,7 @@ class CheckpointPlan(BudgetPlan, CheckpointRecord):
     def _transforms(self) -> tuple[Transform, ...]:
         return Checkpointing(self.recomputation), self._own_checkpointing(self.recomputation)
 
-    def _search(self) -> Search:
+    def _search(self) -> PlanAgain:
         return _search_again
 
     def __rich__(self) -> RenderableType:

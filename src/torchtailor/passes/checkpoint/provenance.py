@@ -98,8 +98,10 @@ class Provenance:
             return repr(value)  # -1 and -2 have one hash
         if kind is list or kind is tuple:
             return tuple(map(self._describe, value))
-        if isinstance(value, Tensor):
-            return tuple([(self._digest(part.untyped_storage()), _place(part)) for part in _parts(value)])
+        if isinstance(value, Tensor):  # an empty one has no values, whichever storage it has
+            return tuple(
+                [(p.numel() and self._digest(p.untyped_storage()), _place(p)) for p in _parts(value)]
+            )
         return kind
 
     def _digest(self, storage: UntypedStorage) -> int:

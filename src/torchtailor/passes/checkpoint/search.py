@@ -14,7 +14,7 @@ from torchtailor.passes.checkpoint.options import Calls, Link, Pricer, pairs_amo
 from torchtailor.passes.checkpoint.solver import Chain, seconds_of
 from torchtailor.passes.checkpoint.transform import Checkpointing
 from torchtailor.passes.search import Base
-from torchtailor.passes.stages import Option, peak_of, stages_of
+from torchtailor.passes.stages import Option, one_block_too_many, peak_of, stages_of
 from torchtailor.passes.transform import Candidate
 from torchtailor.profiling.summary import Trace
 from torchtailor.records.checkpoint import Recomputation, Recomputed, TradeOff
@@ -45,6 +45,7 @@ _TIGHT = 0.15
 _FREED_BY_DEPTH, _WORTH_THE_TRACES = 0.3, 0.02
 _MOST_PROPOSALS = 6
 _NEGLIGIBLE = 0.005
+_AT_ONE_TRY = 0.02  # of the limit, how far below it to aim
 _DOUBT = 0.02  # of what a plan must save, by how much a forecast may be too high
 _TRADE_OFFS = (0.75, 0.5, 0.3, 0.15, 0.0)
 
@@ -80,10 +81,23 @@ class Checkpointer:
             return self._unchanged
         return (None if limit is None else self._within(limit)) or self._lowest
 
+    def propose(self, limit: int) -> Candidate:
+        if not self._sample.step.train or self._may_do_as_it_is(limit):
+            return self._unchanged
+        chain, lowest = self._chain(deep=False)
+        bound = limit - self._room(limit) - _NEGLIGIBLE * (self._peak - lowest)
+        return self._try(chain.fastest(max(int(bound), lowest)) or [])
+
     def forecast(self, limit: int | None, *, deep: bool = False) -> TradeOff:
         """Return what the solver expects of `search`. Only with `deep` does it nest blocks."""
         if limit is not None and (self._may_do_as_it_is(limit) or limit < self._sure_to_need):
             return TradeOff(self._peak + self._room(self._peak), self._seconds)
+        if (
+            limit
+            and not deep
+            and (peak := one_block_too_many(self._sampled, self._stages, self._plain, limit))
+        ):
+            return TradeOff(peak + self._room(peak), self._seconds)
         chain, lowest = self._deepest_chain() if deep else self._chain(deep=False)
         path = chain.fastest(max((limit or 0) - self._room(limit or 0), lowest)) or []
         return TradeOff(peak_of(path) + self._room(peak_of(path)), self._seconds + self._added_seconds(path))
@@ -134,6 +148,7 @@ class Checkpointer:
         negligible = _NEGLIGIBLE * (self._peak - lowest)
         bound, best, held, misses = limit - self._room(limit), None, 0, 0
         if self._sample.stand_ins:  # traces are slow, and the solver's figures tend to be a little low
+            negligible = max(negligible, _AT_ONE_TRY * limit * self._sample.is_slow_to_trace(self._sampled))
             bound = max(int(bound - negligible), min(bound, lowest))
         too_high = sys.maxsize  # the least that the solver promised of a plan that missed
         for _ in range(_MOST_PROPOSALS):

@@ -38,6 +38,9 @@ class Inference:
             return self.before
         return (None if limit is None else self._within(limit)) or self._lowest()
 
+    def propose(self, limit: int) -> Candidate:
+        return self.search(limit)
+
     def forecast(self, limit: int | None) -> TradeOff:
         found = self.search(limit)
         return TradeOff(found.needed, found.trace.seconds)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 from torchtailor.passes.chunk.fitting import Inference
 from torchtailor.passes.chunk.runtime import Chunking
+from torchtailor.passes.chunk.savings import saved_by
 from torchtailor.passes.chunk.training import Chunker
 from torchtailor.passes.ladder import Ladder, Level
 from torchtailor.passes.sample import Unrepresentative
@@ -35,6 +36,7 @@ class _Levels:
         self._loss_only = base.stack[Chunking].loss_only
         self._memory = base.sample.whole.trace.ledger.levels()
         self._known: list[Rewrites] = []
+        self._pieces: set[int] = set()
 
     def __call__(self, limit: int | None) -> Iterator[Level]:
         if tiled := self._tiled(limit):
@@ -42,15 +44,25 @@ class _Levels:
             if self._chunker.settles(tiled, limit):
                 return
         wanted = 0 if limit is None else int(_FIRST_PIECE * (limit - self._memory[0]))
-        piece_bytes = max(wanted, self._chunker.smallest_piece)
+        piece_bytes, saved = self._piece_near(max(wanted, self._chunker.smallest_piece)), 0
         for index in itertools.count():
             if index == len(self._known):
                 self._known += itertools.islice(self._ladder, 1)
             if index == len(self._known):
                 return
-            if rewrites := self._resized(self._known[index], piece_bytes):
+            rewrites = self._resized(self._known[index], piece_bytes)
+            saving = sum(len(each.modules) * saved_by(each.recipe.regions) for each in rewrites)
+            # Without the loops that a sample cannot stand for, it may do less than the level before.
+            if rewrites and (saving >= saved or not self._sample.stand_ins):
+                saved = saving
                 larger = functools.partial(self._larger, self._known[index], piece_bytes)
                 yield Level(Chunking(rewrites, self._loss_only), self._widened(rewrites), larger)
+
+    def _piece_near(self, wanted: int) -> int:
+        """Return a size that has been tried if it is not much smaller, since its levels are traced."""
+        found = max((size for size in self._pieces if wanted / 2 < size <= wanted), default=wanted)
+        self._pieces.add(found)
+        return found
 
     def _tiled(self, limit: int | None) -> Candidate | None:
         if self._sample.stand_ins and self._chunker.suits_tiles:  # a sweep spans layers

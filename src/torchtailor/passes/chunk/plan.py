@@ -6,7 +6,7 @@ from typing import ClassVar
 from rich.console import RenderableType
 
 from torchtailor.passes.budget import out_of_reach, padded
-from torchtailor.passes.budget_plan import BudgetPlan, Search
+from torchtailor.passes.budget_plan import BudgetPlan, PlanAgain
 from torchtailor.passes.chunk.fitting import Inference
 from torchtailor.passes.chunk.runtime import Chunking
 from torchtailor.passes.chunk.training import Chunker
@@ -34,7 +34,7 @@ class ChunkPlan(BudgetPlan, ChunkRecord):
     def _transforms(self) -> tuple[Transform, ...]:
         return (Chunking(self.rewrites, self._entry_names if self.loss_only else ()),)
 
-    def _search(self) -> Search:
+    def _search(self) -> PlanAgain:
         return functools.partial(_search_again, loss_only=self.loss_only)
 
     def _allowances(self) -> dict[str, bool]:

@@ -28,6 +28,7 @@ from torchtailor.records.chunk import Recipe, Rewrite
 _WORTH_A_LEVEL = 0.02
 _SMALLEST_PIECE = 0.005
 _TILES_SUFFICE = 0.5  # other loops are not tried if tiles get this far
+_LARGE_PIECE = 1 << 29  # in bytes: it keeps any device busy, however large the step is
 _MOST_LEVELS = 6
 _ONE_LEVEL_SPANS = 1.4
 _GROWTH_TRIES = 4
@@ -61,7 +62,7 @@ class Chunker:
         traced = trace_calls(step, loss_only=loss_only)
         self._owners = Owners(traced, self._progress, loss_only=loss_only)
         self._transient = max(traced.levels) - traced.levels[0]
-        self.smallest_piece = max(int((transient or self._transient) * _SMALLEST_PIECE), 1)
+        self.smallest_piece = max(min(int((transient or self._transient) * _SMALLEST_PIECE), _LARGE_PIECE), 1)
         self._selections: dict[tuple[Rewrite, ...], Selection] = {(): ()}
         self._estimates: dict[tuple[Rewrite, ...], Candidate] = {}
         self._savings: dict[str, Savings] = {}

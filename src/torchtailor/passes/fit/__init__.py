@@ -1,4 +1,4 @@
-"""`fit`: the fastest mix of chunking and recomputation that keeps a budget."""
+"""`fit`: the fastest mix of chunking, recomputation and offloading that keeps a budget."""
 
 import dataclasses
 import functools
@@ -17,18 +17,21 @@ from torchtailor.passes.entries import Job
 from torchtailor.passes.fingerprint import fingerprint
 from torchtailor.passes.fit.plan import FitPlan
 from torchtailor.passes.fit.remedies import Remedies
+from torchtailor.passes.fit.whole_device import for_whole_device
 from torchtailor.passes.levers import planner_for
 from torchtailor.passes.loss_tiles import LossTiles
 from torchtailor.passes.offload.activations import Offloading
 from torchtailor.passes.offload.search import requested
+from torchtailor.passes.offload.state import StateOffloading
 from torchtailor.passes.plan import Plan
 from torchtailor.passes.progress import Progress, searching
 from torchtailor.passes.stages import floor_note
+from torchtailor.passes.unread_cache import CacheOff
 from torchtailor.profiling.jobs import step_of
-from torchtailor.profiling.step import Loss, OptimizerFactory
+from torchtailor.profiling.step import Loss, OptimizerFactory, Step
 from torchtailor.profiling.summary import summarise
 from torchtailor.records.checkpoint import around
-from torchtailor.records.offload import Offloaded
+from torchtailor.records.offload import OffloadedState
 
 
 def fit(
@@ -56,7 +59,7 @@ def fit(
         loss_only: for a model that computes its loss in `forward`. Training calls then return `None` for
             the other outputs, so that logits never exist whole.
         mesh: also spread the model over these devices, as `shard` does. The budget is then each one's.
-        offload: `"host"` or `"disk"`, where saved activations may wait for the backward pass.
+        offload: `"host"` or `"disk"`, where saved activations, weights and optimizer state may wait.
         offload_budget: the most bytes that may be there at once.
 
     The other arguments describe the step, as for `estimate`.
@@ -77,18 +80,28 @@ def fit(
 
         return plan_step(step, mesh, budget, loss_only=loss_only, may_recompute=True)
     with searching() as progress:
-        return _fit_one_device(
-            limit_of(budget, step), Job.of(step), progress, loss_only=loss_only, offload=allowed
-        )
+        return _fit_one_device(budget, step, progress, loss_only=loss_only, offload=allowed)
 
 
 def _fit_one_device(
-    limit: int | None, job: Job, progress: Progress, *, loss_only: bool, offload: Offloaded | None
+    budget: int | str | None,
+    step: Step,
+    progress: Progress,
+    *,
+    loss_only: bool,
+    offload: OffloadedState | None,
 ) -> FitPlan:
+    limit, job = limit_of(budget, step), Job.of(step)
     step, costliest = job.step, padded(job.step)
-    found = job.search(
-        limit, functools.partial(planner_for, costliest, progress, loss_only=loss_only, offload=offload)
+    planners: Any = functools.cache(
+        functools.partial(planner_for, costliest, progress, loss_only=loss_only, offload=offload)
     )
+    if budget is None:
+        limit, found = for_whole_device(
+            job.as_written or planners(()).before.trace, lambda limit: job.search(limit, planners)
+        )
+    else:
+        found = job.search(limit, planners)
     planner, mix, before, replaces_own = found
     if limit is not None and mix.needed > limit:
         remedies = Remedies(costliest, limit, found, progress, loss_only=loss_only).lines()
@@ -106,6 +119,8 @@ def _fit_one_device(
         loss_only=loss_only,
         rewrites=mix.stack[Chunking].rewrites,
         loss_tile=mix.stack[LossTiles].words,
+        skips_cache=mix.stack[CacheOff].is_on,
         offloaded=mix.stack[Offloading].record,
+        offloaded_state=mix.stack[StateOffloading].record,
     )
     return plan._made_for(step, mix.stack)

@@ -14,7 +14,7 @@ from torchtailor.errors import TailorError, TraceError
 from torchtailor.passes.budget import padded
 from torchtailor.passes.entries import Found
 from torchtailor.passes.levers import planner_for
-from torchtailor.passes.offload.activations import Offloading
+from torchtailor.passes.offload.state import StateOffloading
 from torchtailor.passes.own_checkpointing import OwnCheckpointingOff
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.stages import floor_of
@@ -22,7 +22,7 @@ from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import summarise
 from torchtailor.profiling.trainer import TrainerStep
 from torchtailor.profiling.trainer_settings import remedies_for
-from torchtailor.records.offload import Offloaded
+from torchtailor.records.offload import OffloadedState
 from torchtailor.records.profile import Remedy
 from torchtailor.report.verdict import remedy_lines
 from torchtailor.state.replicas import replicate
@@ -38,7 +38,9 @@ Change = tuple[str, int]
 class Remedies:
     def __init__(self, step: Step, limit: int, found: Found, progress: Progress, *, loss_only: bool) -> None:
         self._step, self._limit, self._best = step, limit, found.chosen
-        self._offload = (own := found.chosen.stack[Offloading].record) and dataclasses.replace(own, blocks=())
+        self._offload = (own := found.chosen.stack[StateOffloading].record) and OffloadedState(
+            own.place, own.budget
+        )
         self._outermost = [OwnCheckpointingOff(step.entry_names)] if found.replaces_own else []
         self._progress, self._loss_only = progress, loss_only
         self._accumulates = step.train and not step.is_function
@@ -51,6 +53,8 @@ class Remedies:
             remedies = remedies_for(
                 step, needed, lambda other: self._judged(self._outlook(other)), checkpointing=False
             )
+            changes = (pair for pair in self._offloading() if pair[1] < _WORTH_NAMING * needed)
+            remedies = [*remedies, *(Remedy(what, *self._judged(least)) for what, least in changes)]
         else:
             changes = (pair for pair in self._changes() if pair[1] < _WORTH_NAMING * needed)
             remedies = [Remedy(what, *self._judged(least)) for what, least in changes]
@@ -65,7 +69,7 @@ class Remedies:
         # Fewer activations are of no use if weights, gradients and the optimizer are too much by themselves.
         is_floor = self._step.train and floor_of(self._best.trace) > self._limit
         first = (
-            (self._fused_optimizer,)
+            (self._fused_optimizer, self._offloading)
             if is_floor
             else (self._only_the_loss, self._offloading, self._smaller_batch)
         )
@@ -75,7 +79,7 @@ class Remedies:
                 found += remedy()
         return found
 
-    def _outlook(self, step: Step, *, loss_only: bool = False, offload: Offloaded | None = None) -> int:
+    def _outlook(self, step: Step, *, loss_only: bool = False, offload: OffloadedState | None = None) -> int:
         planner = planner_for(
             padded(step),
             self._progress,
@@ -90,8 +94,8 @@ class Remedies:
             yield "loss_only=True", self._outlook(self._step, loss_only=True)
 
     def _offloading(self) -> Iterator[Change]:
-        if self._step.train and not self._offload:
-            allowed = Offloaded("disk" if self._step.device.backend == "cpu" else "host")
+        if not self._offload:
+            allowed = OffloadedState("disk" if self._step.device.backend == "cpu" else "host")
             yield f'offload="{allowed.place}"', self._outlook(self._step, offload=allowed)
 
     def _fused_optimizer(self) -> Iterator[Change]:

@@ -1,1 +1,1 @@
-"""A lever of `fit`: what autograd saves waits for the backward pass in host memory, or on disk."""
+"""A lever of `fit`: saved activations, weights and optimizer state wait in host memory, or on disk."""

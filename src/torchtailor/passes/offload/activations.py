@@ -6,7 +6,6 @@ all else that it saves while the next one does. Each is let go when that block r
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,22 +15,28 @@ import torch
 from torch import Tensor, nn
 
 from torchtailor._torch.autograd import open_checkpoint, own_saving_hooks, running_node
-from torchtailor._torch.dispatch import current_handler, unintercepted
+from torchtailor._torch.dispatch import unintercepted
 from torchtailor._torch.frames import as_compiled
 from torchtailor._torch.recompute import saving_hooks, version_of, version_witness, views_a_weight
 from torchtailor._torch.storage import dense_parts, storage_key
 from torchtailor.errors import PlanError
 from torchtailor.hardware.devices import Device
-from torchtailor.passes.offload.places import DiskParcel, Parcel, PinnedParcel, TracedParcel, footprint
+from torchtailor.passes.offload.places import (
+    FEWEST_BYTES,
+    Place,
+    Slot,
+    TracedSlot,
+    bytes_of,
+    footprint,
+    recorder_now,
+    run_locals,
+)
 from torchtailor.records.offload import Offloaded
 from torchtailor.runtime.forward_overrides import Wrappers
 from torchtailor.runtime.overrides import Forward
+from torchtailor.trace.folding import forget_values
 from torchtailor.trace.layout import Layout
 from torchtailor.trace.nesting import tensors_inside
-from torchtailor.trace.recorder import Recorder
-
-_FEWEST_BYTES = 1 << 14
-_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -43,59 +48,54 @@ class Offloading:
 
     def wrappers(self, device: Device) -> Wrappers:
         blocks = self.record.blocks if self.record else ()
-        return {name: [_Offload(self, is_last=name == blocks[-1])] for name in blocks}
+        return {name: [_Offload(self, name == blocks[0], name == blocks[-1])] for name in blocks}
 
-    def send(self, source: Tensor) -> Parcel:
+    def send(self, source: Tensor) -> Slot:
         assert self.record is not None
-        if recorder := _recorder():
-            return TracedParcel(source, self.record.place, recorder)
-        if self.record.place == "disk":
-            return DiskParcel(source, self.folder)
-        if source.is_cpu:
-            raise PlanError("This plan offloads to the host, so the model must be on an accelerator.")
-        return PinnedParcel(source)
-
-
-def _recorder() -> Recorder | None:
-    """Return the recorder of the estimate that this thread is making, if any."""
-    handler = current_handler()
-    return handler if type(handler) is Recorder else None
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    with unintercepted():
-        return Layout(torch.uint8, 0, (storage.nbytes(),), (1,)).on(storage)
+        slot = Place(self.record.place, self.folder).slot(len(source), source.device)
+        slot.write(source)
+        if (
+            (recorder := recorder_now())
+            and (block := recorder.ledger.find(source.untyped_storage()))
+            and block.scope
+        ):
+            recorder.offloaded[block] = block.scope
+        return slot
 
 
 class _Stored:
     """One storage that autograd needs, wherever it is now."""
 
     def __init__(self, tensor: Tensor, group: "_Group") -> None:
-        self.parcel: Parcel | None = None
-        self.group, self._data = group, _bytes_of(tensor.untyped_storage())
+        self.slot: Slot | None = None
+        self.group, self._data = group, bytes_of(tensor.untyped_storage())
         self.nbytes, self._device = len(self._data), tensor.device
-        self.is_here, self._is_moving = True, False
+        self.is_here, self._is_moving, self._original = True, False, weakref.ref(tensor.untyped_storage())
 
     def send(self, offloading: Offloading) -> None:
         assert offloading.record is not None
         place, budget, away = offloading.record.place, offloading.record.budget, _sent()
-        if self.parcel or self.group.is_needed:
+        if self.slot or self.group.is_needed:
             return
         if budget is None or sum(footprint(place, each.nbytes) for each in (self, *away)) <= budget:
-            self.parcel, self._is_moving = offloading.send(self._data), True
+            self.slot, self._is_moving = offloading.send(self._data), True
             away.add(self)
 
     def let_go(self) -> None:
-        if self.parcel and self.is_here and not self.group.is_needed:
+        if self.slot and self.is_here and not self.group.is_needed:
             self._wait()
             del self._data
             self.is_here = False
 
     def prefetch(self) -> None:
-        if self.parcel and not self.is_here:
+        if not self.is_here and (storage := self._original()) is not None:  # somebody else has kept it
+            self._data, self.is_here = bytes_of(storage), True
+        elif self.slot and not self.is_here:
             self._data = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
             self.is_here = self._is_moving = True
-            self.parcel.fetch(self._data)
+            if recorder_now():
+                forget_values([self._data])
+            self.slot.read(self._data)
 
     def view(self, layout: Layout) -> Tensor:
         self.group.need()
@@ -104,20 +104,19 @@ class _Stored:
             return layout.on(self._data.untyped_storage())
 
     def _wait(self) -> None:
-        if self.parcel and self._is_moving:
-            self.parcel.wait()
+        if self.slot and self._is_moving:
+            self.slot.wait()
             self._is_moving = False
 
     def __del__(self) -> None:
-        if not isinstance(self.parcel, TracedParcel):
+        if not isinstance(self.slot, TracedSlot):
             with contextlib.suppress(PlanError):
                 self._wait()  # a copy may still be using our bytes
 
 
 def _sent() -> weakref.WeakSet[_Stored]:
-    """Return this thread's storages that have a copy off the device. A trace counts its own."""
-    name = "traced" if _recorder() else "real"
-    return vars(_thread).setdefault(name, weakref.WeakSet())  # type: ignore[no-any-return]
+    """Return this thread's storages that have a copy off the device."""
+    return run_locals().setdefault(_Stored, weakref.WeakSet())  # type: ignore[no-any-return]
 
 
 class _Group:
@@ -154,14 +153,14 @@ class _VersionChecked:
 @dataclass(frozen=True)
 class _Offload:
     offloading: Offloading
+    is_first: bool
     is_last: bool
 
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         # An enclosing checkpoint keeps nothing anyway.
         if not torch.is_grad_enabled() or open_checkpoint() is not None or running_node() is not None:
             return as_compiled(forward, *args, **kwargs)
-        name = "last_traced" if _recorder() else "last_real"
-        previous: _Group | None = vars(_thread).get(name, lambda: None)()
+        previous: _Group | None = run_locals().get(_Group, lambda: None)()
         group, earlier = _Group(previous), previous.members if previous else {}
         for stored in list(earlier.values()):
             stored.send(self.offloading)
@@ -170,13 +169,15 @@ class _Offload:
         for stored in (*earlier.values(), *group.members.values()):
             stored.let_go()
         if group.members:
-            vars(_thread)[name] = weakref.ref(group)
+            run_locals()[_Group] = weakref.ref(group)
         return output
 
     def _hooks(self, group: _Group, module: nn.Module, arguments: list[Tensor]) -> Any:
         assert self.offloading.record is not None
         only_inputs, (outer_pack, outer_unpack) = self.offloading.record.only_inputs, saving_hooks()
         inputs = {_key(t) for t in arguments if t.requires_grad and t.grad_fn is not None}
+        if arguments and not self.is_first:  # it takes no gradient if all before it is frozen
+            inputs.add(_key(arguments[0]))
         # Somebody else keeps these.
         with unintercepted():
             parts = (
@@ -204,4 +205,4 @@ def _key(tensor: Tensor) -> int:
     if not (is_plain and tensor.is_floating_point()) or tensor.is_neg() or views_a_weight(tensor):
         return 0
     storage = tensor.untyped_storage()
-    return storage_key(storage) if storage.nbytes() >= _FEWEST_BYTES else 0
+    return storage_key(storage) if storage.nbytes() >= FEWEST_BYTES else 0

@@ -1,27 +1,33 @@
 """Where offloaded bytes go. A copy runs beside the computation, until somebody waits for it."""
 
-import bisect
-import ctypes
 import functools
 import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from torchtailor._torch.dispatch import current_handler, unintercepted
 from torchtailor.errors import PlanError
 from torchtailor.hardware.devices import Device
+from torchtailor.passes.mapped_files import Extent, scratch_in
 from torchtailor.records.offload import PlaceName
-from torchtailor.trace.folding import forget_values
+from torchtailor.trace.layout import Layout
 from torchtailor.trace.recorder import Recorder
+from torchtailor.trace.streams import Stream
+
+FEWEST_BYTES = 1 << 14
+"""A smaller tensor is not worth a copy."""
 
 _DISK_BANDWIDTH = 1e9  # a solid-state drive's, in long writes
 _OF_THE_BUS = 0.8
 _PCIE = {(9, 0): 63e9, (8, 0): 31.5e9, (0, 0): 15.75e9}  # 16 lanes, by the GPU's compute capability
+_thread = threading.local()
 
 
 def bandwidth(place: PlaceName, device: Device) -> float:
@@ -37,139 +43,178 @@ def footprint(place: PlaceName, nbytes: int) -> int:
     return nbytes if place == "disk" else 1 << max(nbytes - 1, 0).bit_length()
 
 
-class Parcel(Protocol):
-    """The copy of some bytes, which is being sent when it is made.
-
-    Whoever starts a copy keeps its tensor, a flat one of bytes, until `wait` has returned.
-    """
-
-    def fetch(self, into: Tensor) -> None: ...
-
-    def wait(self) -> None: ...
+def recorder_now() -> Recorder | None:
+    """Return the recorder of the estimate that this thread is making, if any."""
+    handler = current_handler()
+    return handler if type(handler) is Recorder else None
 
 
-class TracedParcel:
-    """Books a copy's time and bytes in a trace."""
+def run_locals() -> dict[Hashable, Any]:
+    """Return this thread's variables. A trace has its own."""
+    return recorder.locals if (recorder := recorder_now()) else vars(_thread)  # type: ignore[return-value]
 
-    def __init__(self, source: Tensor, place: PlaceName, recorder: Recorder) -> None:
-        self._recorder, self._seconds = recorder, len(source) / bandwidth(place, recorder.device)
-        self._name, self._nbytes = f"offload.wait_for_{place}", len(source)
-        self._done = recorder.streams.enqueue("copy", self._seconds)
-        size, changes = footprint(place, len(source)), recorder.ledger.off_device
-        changes.append(size)
-        if (block := recorder.ledger.find(source.untyped_storage())) and block.scope:
-            recorder.offloaded[block] = block.scope
-        weakref.finalize(self, changes.append, -size)
 
-    def fetch(self, into: Tensor) -> None:
-        forget_values([into])
-        self._done = self._recorder.streams.enqueue("copy", self._seconds)
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    with unintercepted():
+        return Layout(torch.uint8, 0, (storage.nbytes(),), (1,)).on(storage)
+
+
+class Slot(Protocol):
+    """Room for some bytes off the device. It has one copy under way at most, from or to a flat tensor."""
+
+    def write(self, source: Tensor) -> None: ...
+
+    def read(self, into: Tensor) -> None: ...
 
     def wait(self) -> None:
-        self._recorder.wait(self._name, self._nbytes, until=self._done)
+        """Order the computation after the copy. Only then may its tensor be changed or freed."""
+
+
+class Place(NamedTuple):
+    name: PlaceName
+    folder: str | None = None
+
+    def slot(self, nbytes: int, device: torch.device) -> "TracedSlot | PinnedSlot | DiskSlot":
+        if recorder := recorder_now():
+            return TracedSlot(nbytes, self.name, recorder)
+        if self.name == "disk":
+            try:
+                return DiskSlot(scratch_in(self.folder, os.getpid()).reserve(nbytes))
+            except OSError as error:
+                raise _failure(self.folder or tempfile.gettempdir(), error) from None
+        if device.type == "cpu":
+            raise PlanError("This plan offloads to the host, so the model must be on an accelerator.")
+        return PinnedSlot(nbytes, device)
+
+
+class TracedSlot:
+    """Books its bytes and its copies' time in a trace."""
+
+    def __init__(self, nbytes: int, place: PlaceName, recorder: Recorder) -> None:
+        self.recorder, self._nbytes, self._place = recorder, nbytes, place
+        self._done: float | None = None
+        size, changes, ops = footprint(place, nbytes), recorder.ledger.off_device, recorder.ops
+        changes.append((len(ops), size))
+        weakref.finalize(self, lambda: changes.append((len(ops), -size)))
+
+    def backdate(self) -> None:
+        """Book this slot, the newest, as older than the step."""
+        ledger = self.recorder.ledger
+        ledger.settle_off_device(len(ledger.off_device) - 1)
+
+    def write(self, source: Tensor | None = None) -> None:
+        self._enqueue("send")
+
+    def read(self, into: Tensor | None = None) -> None:
+        self._enqueue("fetch")
+
+    def wait(self) -> None:
+        if self._done is not None:
+            self.recorder.wait(f"offload.wait_for_{self._place}", self._nbytes, until=self._done)
+            self._done = None
+
+    def _enqueue(self, direction: Stream) -> None:
+        seconds = self._nbytes / bandwidth(self._place, self.recorder.device)
+        self._done = self.recorder.streams.enqueue("disk" if self._place == "disk" else direction, seconds)
 
 
 @functools.cache
-def _copy_stream(device: torch.device) -> Any:
+def _copy_stream(device: torch.device, to_host: bool) -> Any:
+    """One for each direction, since the bus carries both at once."""
     return torch.Stream(device)
 
 
-class PinnedParcel:
-    """Bytes in pinned host memory, copied on a stream of their own. The host never waits.
+class PinnedSlot:
+    """Pinned host memory, copied on streams of its own. The host never waits.
 
     A tensor is allocated and freed on the compute stream, which waits for the copy in between. So the caching
     allocator cannot hand it out too early, and needs no `record_stream`, whose frees come at no fixed time.
     """
 
-    def __init__(self, source: Tensor) -> None:
-        self.host, self._device = torch.empty(len(source), dtype=torch.uint8, pin_memory=True), source.device
-        self._copy(self.host, source)
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        with unintercepted():
+            try:
+                self.host = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            except RuntimeError as error:
+                raise PlanError(
+                    'The host has no more memory to pin. Plan with an offload_budget, or with offload="disk".'
+                ) from error
+        self.address, self._device = self.host.data_ptr(), device
+        self._done: Any = None
 
-    def fetch(self, into: Tensor) -> None:
-        self._copy(into, self.host)
+    def write(self, source: Tensor) -> None:
+        self._copy(self.host, source, to_host=True)
+
+    def read(self, into: Tensor) -> None:
+        self._copy(into, self.host, to_host=False)
 
     def wait(self) -> None:
-        torch.accelerator.current_stream(self._device).wait_event(self._done)
+        if self._done is not None:
+            torch.accelerator.current_stream(self._device).wait_event(self._done)
+            self._done = None
 
-    def _copy(self, target: Tensor, source: Tensor) -> None:
-        stream = _copy_stream(self._device)
+    def _copy(self, target: Tensor, source: Tensor, *, to_host: bool) -> None:
+        stream = _copy_stream(self._device, to_host)
         stream.wait_stream(torch.accelerator.current_stream(self._device))
-        with stream:
+        with stream, unintercepted(), torch.inference_mode():
             target.copy_(source, non_blocking=True)
         self._done = stream.record_event()
 
 
-class _File:
-    """One file without a name, so that no other process meets it and it goes when this one ends."""
-
-    def __init__(self, folder: str | None) -> None:
-        self.folder = folder or tempfile.gettempdir()
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._thread = ThreadPoolExecutor(1, "torchtailor-offload")
-        self._taken: list[tuple[int, int]] = []
-        self._freed: list[int] = []
-        self._lock = threading.Lock()
-
-    def reserve(self, nbytes: int) -> int:
-        """Return the offset of the first gap of this size."""
-        with self._lock:
-            while self._freed:
-                del self._taken[bisect.bisect(self._taken, (self._freed.pop(),))]
-            ends = [0, *(stop for _, stop in self._taken)]
-            gaps = (end for end, (start, _) in zip(ends, self._taken, strict=False) if start - end >= nbytes)
-            offset = next(gaps, ends[-1])
-            bisect.insort(self._taken, (offset, offset + nbytes))
-            return offset
-
-    def free(self, offset: int) -> None:
-        """Take no lock: a collection may call this anywhere."""
-        self._freed.append(offset)
-
-    def start(self, method: str, offset: int, data: Tensor) -> Future[None]:
-        # By address, or the thread would be the one to free the tensor, at no fixed time.
-        view = (ctypes.c_char * len(data)).from_address(data.data_ptr())
-        return self._thread.submit(self._transfer, method, offset, view)
-
-    def _transfer(self, method: str, offset: int, view: Any) -> None:
-        self._file.seek(offset)
-        if getattr(self._file, method)(view) != len(view):
-            raise OSError(f"only a part of {len(view):,} bytes went through")
-        self._file.flush()
-
-
 @functools.cache
-def _file_in(folder: str | None, process: int) -> _File:
-    return _File(folder)
+def _disk_thread(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "torchtailor-offload")
 
 
-class DiskParcel:
-    """Bytes in a file, written and read by a thread. A GPU's pass through host memory, which does wait."""
+class DiskSlot:
+    """Part of a file, written and read by a thread. A GPU's bytes pass through the host, which waits."""
 
-    def __init__(self, source: Tensor, folder: str | None) -> None:
-        self._file = _file_in(folder, os.getpid())
-        self._offset = self._file.reserve(len(source))
-        weakref.finalize(self, self._file.free, self._offset)
+    def __init__(self, extent: Extent) -> None:
+        self.extent, self.address = extent, extent.address
+        self._future: Future[None] | None = None
+        self._data: Tensor | None = None
         self._target: Tensor | None = None
-        self._data: Tensor | None
-        self._future: Future[None]
-        self._start("write", source.cpu())
 
-    def fetch(self, into: Tensor) -> None:
+    def write(self, source: Tensor) -> None:
+        with unintercepted():
+            self._transfer("write", source.cpu())
+
+    def read(self, into: Tensor) -> None:
         self._target = None if into.is_cpu else into
-        self._start("readinto", into if into.is_cpu else torch.empty_like(into, device="cpu"))
+        with unintercepted():
+            self._transfer("readinto", into if into.is_cpu else torch.empty_like(into, device="cpu"))
+
+    def populate(self, *, to_write: bool) -> None:
+        """Start to bring the bytes into the file's own mapping, where a CPU can compute on them."""
+        self._start(functools.partial(self.extent.populate, to_write=to_write))
 
     def wait(self) -> None:
-        try:
-            self._future.result()
-        except OSError as error:
-            raise PlanError(
-                f"Offloading to {self._file.folder} failed: {error.strerror or error}."
-                " Make room there, or give plan.apply another folder=."
-            ) from None
-        if self._target is not None and self._data is not None:
-            self._target.copy_(self._data)
-        self._data = self._target = None
+        future, data, target = self._future, self._data, self._target
+        if future is None:
+            return
+        error = future.exception()
+        self._future = self._data = self._target = None
+        if error is not None:
+            raise _failure(self.extent.file.name, error) from None
+        if target is not None and data is not None:
+            with unintercepted(), torch.inference_mode():
+                target.copy_(data)
 
-    def _start(self, method: str, data: Tensor) -> None:
+    def _transfer(self, method: str, data: Tensor) -> None:
+        # By address, or the thread would be the one to free the tensor, at no fixed time.
         self._data = data
-        self._future = self._file.start(method, self._offset, data)
+        self._start(functools.partial(self.extent.transfer, method, data.data_ptr()))
+
+    def _start(self, work: Callable[[], None]) -> None:
+        self._future = _disk_thread(os.getpid()).submit(work)
+
+    def __del__(self) -> None:
+        if self._future is not None and self._data is not None:
+            self._future.exception()  # the thread may still be using those bytes
+
+
+def _failure(where: str, error: BaseException) -> PlanError:
+    return PlanError(
+        f"Offloading to {where} failed: {getattr(error, 'strerror', None) or error}."
+        " No tensor is lost. Make room there, or give plan.apply another folder=."
+    )

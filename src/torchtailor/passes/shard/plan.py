@@ -24,7 +24,8 @@ from torchtailor.passes.shard.loading import load_checkpoint
 from torchtailor.passes.shard.quantized import checksums, quantized_layers
 from torchtailor.passes.shard.runtime import install, schedule_on, uninstall
 from torchtailor.passes.shard.verification import verify_on_ranks
-from torchtailor.passes.shard.weights import Offer, distributed, stored_names, take_tensors, whole_copy
+from torchtailor.passes.shard.weights import Offer, distributed, take_tensors, whole_copy
+from torchtailor.passes.weight_files import stored_names
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step, default_loss
 from torchtailor.records.files import Format, StrPath
 from torchtailor.records.plan import Verification

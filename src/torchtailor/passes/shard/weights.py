@@ -86,10 +86,3 @@ def _broadcast(tensor: Tensor, comm: GroupCollectives) -> Tensor:
     for group in comm.groups if whole.numel() else ():
         dist.broadcast(whole.view(-1).view(torch.uint8), group=group, group_src=0)
     return whole
-
-
-def stored_names(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and persistent buffers, by their first names."""
-    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    buffers = {name: buffer for name, buffer in model.named_buffers() if id(buffer) in saved}
-    return {**dict(model.named_parameters()), **buffers}

@@ -51,7 +51,7 @@ def headline(profiles: Sequence[ProfileRecord]) -> dict[str, list[str]]:
 
 
 def memory_chart(profiles: dict[str, ProfileRecord], budget: int | None) -> dict[str, Any]:
-    highest = max(profile.memory.peak for profile in profiles.values())
+    highest = max(max(profile.memory.peak, profile.memory.offloaded) for profile in profiles.values())
     unit = next((name for name, size in _UNITS.items() if highest >= size), "bytes")
     limit = _limit(list(profiles.values()), budget)
     # A limit far above the peak would flatten the chart, so it is only named.
@@ -91,6 +91,7 @@ def _memory_over_step(profile: ProfileRecord) -> dict[str, Any]:
         "ops": shown,
         "places": list(map(_chart_text, places)),
         "kinds": [[_chart_text(kind), levels] for kind, levels in by_kind.items()],
+        "offloaded": timeline.offloaded if timeline and shown is timeline.ops else (),
         "phases": list(starts.items()),
         "peak": {
             "op": peak,

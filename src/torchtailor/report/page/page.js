@@ -16,6 +16,12 @@ function drawMemory(element, step) {
     name: kind, x: step.ops, y: levels.map((bytes) => bytes / scale), stackgroup: "all", mode: "lines",
     line: { width: 0 }, fillcolor: colours[kind], hovertemplate: `%{y:.3~r} ${unit}`,
   }));
+  if (step.offloaded.length) {
+    traces.push({
+      name: "off the device", x: step.ops, y: step.offloaded.map((bytes) => bytes / scale), mode: "lines",
+      line: { color: theme("--ink"), width: 1.5, dash: "dashdot" }, hovertemplate: `%{y:.3~r} ${unit}`,
+    });
+  }
   traces.push({
     x: step.ops, y: step.ops.map(() => 0), text: step.places, mode: "lines", line: { width: 0 },
     showlegend: false, hovertemplate: "%{text}<extra></extra>",
