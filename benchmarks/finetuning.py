@@ -1,4 +1,4 @@
-"""Predicted memory and speed of fine-tuning on one A100, against published measurements.
+"""Predicted memory and speed of fine-tuning on one and two A100s, against published measurements.
 
 python benchmarks/finetuning.py finetune-a100.csv
 
@@ -11,6 +11,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 import statistics
 import sys
 import tempfile
@@ -76,8 +77,10 @@ def options_for(row):
         options += f" --autocast {row['trainer_mixed_precision']}"
     if row["quantization"] == "nf4_double":  # transformers 4 quantised a mixture's experts too
         options += " --quantize nf4+double+experts" + "+upcast" * (
-            row["source_config"] == "baseline-peft-bnb"
+            row["source_config"] == "baseline-peft-bnb" and row["gpus"] == "1"
         )
+    if row["gpus"] != "1":  # theirs is FSDP1
+        options += f" --parallel fsdp={row['gpus']}"
     return options.split()
 
 
@@ -96,25 +99,55 @@ def estimate(row):
     return json.loads(out.getvalue())
 
 
+def with_fsdp1s_leak(profile, row):
+    """The peak if each layer's input and its gradient stayed until the end of backward.
+
+    They do under FSDP1, when a reentrant checkpoint lies around a layer with frozen weights, as in
+    transformers 4.48.
+    """
+    if row["gpus"] == "1" or not row["lora_rank"]:
+        return profile["memory"]["peak"]
+    config = next(entry[0] for name, entry in MODELS.items() if name in row["model"].lower())
+    hidden = 2 * int(row["batch_per_gpu"]) * int(row["seq_len"]) * config["hidden_size"]
+    layers = (
+        (op, re.search(r"layers\.(\d+)", op["module"])) for op in profile["ops"] if op["phase"] == "backward"
+    )
+    done = (
+        op["live"] + 2 * hidden * (config["num_hidden_layers"] - 1 - int(at[1])) for op, at in layers if at
+    )
+    return max(profile["memory"]["peak"], *done)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table", type=Path)
-    with parser.parse_args().table.open() as file:
-        rows = [row for row in csv.DictReader(file) if (row["gpus"], row["status"]) == ("1", "ok")]
-    print(f"{'model':34} {'job':26} batch  peak GiB   error  tokens/s   error")
+    parser.add_argument("--gpus", nargs="+", default=["1", "2"])
+    options = parser.parse_args()
+    with options.table.open() as file:
+        rows = [row for row in csv.DictReader(file) if row["status"] == "ok" and row["gpus"] in options.gpus]
+    print(f"{'model':34} {'job':26} GPUs batch  peak GiB   error  tokens/s   error  with leak")
     errors = []
     for row in rows:
         profile = estimate(row)
         peak, speed = int(row["peak_allocated_bytes"]), float(row["tokens_per_s_per_gpu"])
         predicted = int(row["batch_per_gpu"]) * int(row["seq_len"]) / profile["seconds"]["total"]
-        errors.append((profile["memory"]["peak"] / peak - 1, predicted / speed - 1))
+        errors.append(
+            (
+                profile["memory"]["peak"] / peak - 1,
+                predicted / speed - 1,
+                with_fsdp1s_leak(profile, row) / peak - 1,
+            )
+        )
         job = row["method"] if row["source_config"] == "none" else row["source_config"]
         print(
-            f"{row['model'].partition('/')[2]:34} {job:26} {row['batch_per_gpu']:>5} {peak / 2**30:9.2f} "
-            f"{errors[-1][0]:+7.1%} {speed:9.0f} {errors[-1][1]:+7.1%}",
+            f"{row['model'].partition('/')[2]:34} {job:26} {row['gpus']:>4} "
+            f"{row['batch_per_gpu']:>5} {peak / 2**30:9.2f} "
+            f"{errors[-1][0]:+7.1%} {speed:9.0f} {errors[-1][1]:+7.1%} {errors[-1][2]:+10.1%}",
             flush=True,
         )
-    for name, column in zip(("memory", "speed"), zip(*errors, strict=True), strict=True):
+    for name, column in zip(
+        ("memory", "speed", "memory with FSDP1's leak"), zip(*errors, strict=True), strict=True
+    ):
         sizes = list(map(abs, column))
         print(f"{name}: median error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}")
 

@@ -84,8 +84,8 @@ def test_enough_work_hides_the_collectives(parallel):
         return tt.estimate(stack(12), rows(count), **TRAIN, device="h100", parallel=parallel).communication
 
     idle, busy = communication(8), communication(16384)
-    assert idle.exposed > 0.5 * idle.hidden
-    assert 0 < busy.exposed < 0.2 * busy.hidden
+    assert idle.exposed > busy.exposed
+    assert 0.3 < busy.exposed / busy.hidden < 0.5  # NCCL's kernels take 32 of 132 multiprocessors meanwhile
 
 
 def test_slower_links_and_more_nodes_take_longer():
@@ -279,3 +279,17 @@ def test_bad_layouts(parallel, words):
     with pytest.raises(tt.TailorError, match=words):
         tt.estimate(stack(), rows(4), parallel=parallel)
     assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize("parallel", ["ddp=4", "fsdp=4"])
+def test_a_trainer(parallel, tmp_path):
+    from support import trainers
+
+    trainer = trainers.plain(
+        tmp_path, trainers.llama(1), gradient_accumulation_steps=2, per_device_train_batch_size=2
+    )
+    alone, profile = (tt.estimate(trainer, device="a100", parallel=each) for each in (None, parallel))
+    assert profile.macs == alone.macs and profile.communication
+    assert profile.memory.optimizer == pytest.approx(
+        alone.memory.optimizer / (4 if "fsdp" in parallel else 1), rel=0.05
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import _C, nn
+from torch import _C, Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
@@ -26,7 +26,7 @@ FSDP_STATE = {
 _FOREACH = "add sub mul div lerp addcmul addcdiv sqrt neg reciprocal maximum abs sign"
 _ELEMENTWISE = (
     *(f"_foreach_{name}{suffix}" for name in _FOREACH.split() for suffix in ("", "_")),
-    *("_fused_adam_", "_fused_adamw_"),
+    *("_fused_adam_", "_fused_adamw_", "zeros_like", "detach"),
 )
 
 
@@ -103,8 +103,8 @@ def is_sum(reduction: Any) -> bool:
 
 
 @contextlib.contextmanager
-def optimizers_on_local_shards() -> Iterator[None]:
-    """Run an optimizer's elementwise ops straight on DTensors' shards, as DTensor would.
+def elementwise_on_shards() -> Iterator[None]:
+    """Run optimizers' elementwise ops straight on DTensors' shards, as DTensor would.
 
     It would first work out each weight's placement for each op, which takes 20 ms a weight.
     """
@@ -120,7 +120,8 @@ def optimizers_on_local_shards() -> Iterator[None]:
         specs = [
             [(t._spec.mesh, t._spec.placements, t.shape, t.dtype) for t in each] for each in found if each
         ]
-        is_plain = len(found[0]) == len(args[0]) and all(each == specs[0] for each in specs)
+        is_plain = len(found[0]) == len(tensors_of(args[0])) and all(each == specs[0] for each in specs)
+        is_plain &= kwargs.get("dtype") is None
         if not is_plain or any(place.is_partial() for spec in specs[0] for place in spec[1]):
             del handlers[op]
             try:
@@ -129,6 +130,8 @@ def optimizers_on_local_shards() -> Iterator[None]:
                 handlers[op] = run
         local = tree_map_only(dtensor, lambda tensor: tensor._local_tensor, (args, kwargs))
         results = op(*local[0], **local[1])
+        if isinstance(results, Tensor):
+            return dtensor(results, args[0]._spec, requires_grad=False)
         return results and [
             dtensor(result, like._spec, requires_grad=False)
             for result, like in zip(results, args[0], strict=True)
@@ -224,10 +227,12 @@ def _with_any_batch_norm() -> contextlib.AbstractContextManager[None]:
     return replaced(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
 
 
-def hook_ddp(module: nn.Module, group: Any) -> DistributedDataParallel:
+def hook_ddp(module: nn.Module, group: Any, *, finds_unused: bool = False) -> DistributedDataParallel:
     """Put DDP around a module's calls by hooks, so that its callers and its names stay the same."""
     with _with_any_batch_norm():
-        wrapper = DistributedDataParallel(module, process_group=group, init_sync=False)
+        wrapper = DistributedDataParallel(
+            module, process_group=group, init_sync=False, find_unused_parameters=finds_unused
+        )
     module.register_forward_pre_hook(lambda _, a, k: wrapper._pre_forward(*a, **k), with_kwargs=True)
     module.register_forward_hook(lambda _, args, output: wrapper._post_forward(output))
     return wrapper

@@ -127,6 +127,10 @@ _GEFORCE = {
 }
 # fmt: on
 
+# The share of their clock that these keep in training, which holds them at their power limit. The shares of
+# the peak above are from short bursts of one product. For other GPUs we know of no such figures.
+_THROTTLED = {"a100": 0.9, "h100": 0.84, "h200": 0.84, "b200": 0.82}
+
 # The GiB that Linux's driver keeps of a GeForce's memory, by series.
 _RESERVED = {"rtx30": 0.42, "rtx40": 0.42, "rtx50": 0.55}
 
@@ -164,6 +168,7 @@ def _chip(name: str) -> Specification:
         op_overhead=_DESKTOP_OVERHEAD if is_for_desktops(name) else _SERVER_OVERHEAD,
         source=source,
         vendor="amd" if source == _AMD else "nvidia",
+        throttle=_THROTTLED.get(name, 1.0),
     )
 
 

@@ -56,6 +56,14 @@ class Device(Specification):
         figures = {field.name: getattr(base, field.name) for field in dataclasses.fields(base)}
         super().__init__(**{**figures, **given, "name": name})
 
+    def in_training(self) -> "Device":
+        """Return this device as it runs under a long load. Its memory keeps its speed."""
+        same = Specification(**{field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
+        sustained, clock = self.sustained * self.throttle, self.clock * self.throttle
+        return Device(
+            self.name, like=dataclasses.replace(same, sustained=sustained, clock=clock, throttle=1.0)
+        )
+
     def __repr__(self) -> str:
         return f"<Device {self.name!r}, {format_bytes(self.memory)}>"
 

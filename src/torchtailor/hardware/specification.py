@@ -24,7 +24,7 @@ class Specification:
     peaks: tuple[tuple[str, float], ...]
     """Dense FLOP/s of matrix products, by `precision_name`."""
     sustained: float
-    """The share of its peak that the largest products reach, within the device's power limit."""
+    """The share of its peak that the largest products reach, before any `throttle`."""
     bandwidth: float
     """Bytes per second, to and from the device's memory."""
     streaming: float
@@ -45,6 +45,8 @@ class Specification:
     """From calibration: measured over predicted time, by kind of op."""
     vendor: Literal["nvidia", "amd"] = "nvidia"
     """Of a GPU. torch calls both `cuda`."""
+    throttle: float = 1.0
+    """The share of its clock that it keeps at its power limit."""
 
     @property
     def flops(self) -> dict[Precision, float]:

@@ -140,7 +140,9 @@ class _GhostStep(Engine):
         self._saved_earlier: dict[Block, Scope] = {}
         self._last_ops, self._last_counts = range(0), 1
         stand_ins.replace_in_model(step.model)
-        self._recorder = Recorder(step.model, step.device, ledger, ghosts)
+        self._recorder = Recorder(
+            step.model, step.device.in_training() if step.train else step.device, ledger, ghosts
+        )
         self._rank = Alone()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             from torchtailor.trace.rank import Rank

@@ -17,13 +17,16 @@ from torchtailor._torch.live import after_backward
 from torchtailor._torch.patching import patched
 from torchtailor._torch.schema import returns
 from torchtailor._torch.storage import resize_dataless
+from torchtailor.hardware.fabrics import fabric_of, lag_of_slowest
 from torchtailor.hardware.links import Network, collective_seconds
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.traits import traits_of
 from torchtailor.records.profile import Traffic
 from torchtailor.trace import values
 from torchtailor.trace.exchanges import group_in
-from torchtailor.trace.recorder import Recorder
+from torchtailor.trace.recorder import Recorder, TracedOp
+
+_LAG = "c10d.wait_for_slowest_rank"
 
 
 class _Moment(NamedTuple):
@@ -32,6 +35,10 @@ class _Moment(NamedTuple):
     seconds: float = 0.0
     kind: str = ""
     nbytes: int = 0
+
+
+def _computing_seconds(op: TracedOp) -> float:
+    return 0.0 if op.facts.time.bound == "communication" or op.facts.name == _LAG else op.facts.time.busy
 
 
 class Collectives:
@@ -106,7 +113,7 @@ class Collectives:
             stream.blocked_until = until
 
     def _book(self, call: Call) -> Any:
-        recorder, kind = self._recorder, traits_of(call.op).exchange
+        kind = traits_of(call.op).exchange
         storages = [tensor.untyped_storage() for tensor in call.outputs]
         if kind is None or kind == "wait":
             for storage in storages:
@@ -120,18 +127,32 @@ class Collectives:
         done = _Moment(0.0, kind, nbytes)
         if len(ranks) > 1:
             self.groups.add(name := group.group_name)
-            end = recorder.streams.enqueue(name, seconds, self.reached(self.current).seconds)
-            done, op = done._replace(seconds=end), recorder.ops[-1]
-            traffic = Traffic(
-                kind, len(ranks), len(ranks) // (link.node_ranks or len(ranks)), 1, nbytes, seconds
+            nodes = len(ranks) // (link.node_ranks or len(ranks))
+            done = done._replace(
+                seconds=self._send(name, Traffic(kind, len(ranks), nodes, 1, nbytes, seconds))
             )
-            recorder.ops[-1] = op._replace(facts=dataclasses.replace(op.facts, traffic=traffic))
         if call.op.namespace != "c10d":
             self._arrivals.update(dict.fromkeys(storages, done))
             return call.result
         # C++ holds only its own half of the object.
         self._works.append(work := _Work(self, done, call.outputs if call.get("async_op", True) else []))
         return (call.result, work.boxed()) if len(returns(call.op)) > 1 else work.boxed()
+
+    def _send(self, group: str, traffic: Traffic) -> float:
+        """Put the op that was noted last on its group's stream, and return when it ends."""
+        recorder, device = self._recorder, self._recorder.device
+        op, on_gpu = recorder.ops[-1], device.backend == "cuda"
+        since = itertools.takewhile(lambda each: not each.facts.traffic, reversed(recorder.ops))
+        lag = on_gpu * lag_of_slowest(dist.get_world_size()) * sum(map(_computing_seconds, since))
+        end = recorder.streams.enqueue(group, traffic.seconds, self.reached(self.current).seconds)
+        recorder.ops[-1] = op._replace(facts=dataclasses.replace(op.facts, traffic=traffic))
+        if on_gpu:
+            taken = traffic.seconds * fabric_of(device).channels / device.multiprocessors
+            recorder.wait(
+                "c10d.yield_multiprocessors", traffic.nbytes, recorder.streams.now + taken, "communication"
+            )
+            recorder.wait(_LAG, 0, recorder.streams.now + lag, "compute")
+        return end + lag
 
     def _resize(self, proceed: Callable[..., Any], storage: UntypedStorage, nbytes: int) -> Any:
         """FSDP frees a gathered weight, and gets it back, under the tensors that autograd has saved."""

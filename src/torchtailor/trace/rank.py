@@ -65,7 +65,7 @@ class Rank(Alone):
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._collectives.booked())
-            stack.enter_context(distributed.optimizers_on_local_shards())
+            stack.enter_context(distributed.elementwise_on_shards())
             if self._has_streams:
                 stack.enter_context(self._collectives.with_cuda_streams())
             if self.has_ddp:

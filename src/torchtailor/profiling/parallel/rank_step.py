@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtailor._torch import checks
-from torchtailor._torch.distributed import fsdp_layout, imagined_mesh
+from torchtailor._torch.distributed import elementwise_on_shards, fsdp_layout, imagined_mesh
 from torchtailor.errors import InputError, TraceError
 from torchtailor.hardware.links import Network
 from torchtailor.profiling.ghost_step import trace_step
@@ -78,7 +78,8 @@ def trace_under(step: Step, degrees: Degrees, network: Network, styles: Mapping[
             inner = {
                 name.removeprefix(prefix): style for name, style in styles.items() if name.startswith(prefix)
             }
-            distribute(module, degrees, mesh, inner, step.autocast)
+            with elementwise_on_shards():
+                distribute(module, degrees, mesh, inner, step.autocast)
             if (
                 uses_ddp(degrees)
                 and step.train
