@@ -15,6 +15,7 @@ _CLASSES = {
     "fit-plan": "torchtailor.passes.fit.plan:FitPlan",
     "profile": "torchtailor.report.profile:Profile",
     "shard-plan": "torchtailor.passes.shard.plan:ShardPlan",
+    "standard-plan": "torchtailor.passes.shard.standard.plan:StandardPlan",
     "split-plan": "torchtailor.passes.split.plan:SplitPlan",
     "chunk-plan": "torchtailor.passes.chunk.plan:ChunkPlan",
 }
@@ -38,6 +39,6 @@ def load(path: StrPath) -> Any:
         )
         try:
             str(result)  # Values of the right types may still make no sense, like pieces of no rows.
-        except ArithmeticError as error:
+        except (ArithmeticError, LookupError) as error:
             raise InputError(f"{path} is a damaged {kind}: its figures lead to {error}.") from None
     return result

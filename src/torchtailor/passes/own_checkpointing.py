@@ -1,5 +1,7 @@
-"""Switches off the gradient checkpointing of transformers' and diffusers' models, while a plan does it."""
+"""Switches the gradient checkpointing of a library's models on, and off while a plan does it."""
 
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,23 @@ from torchtailor.runtime.forward_overrides import Wrappers
 from torchtailor.runtime.overrides import Forward
 
 _FLAG = "gradient_checkpointing"
+# In newer and older transformers, in diffusers, and in timm.
+_SWITCHES = (
+    "activation_checkpointing_enable",
+    "gradient_checkpointing_enable",
+    "enable_gradient_checkpointing",
+    "set_grad_checkpointing",
+)
+
+
+def switch_on(model: nn.Module, keywords: Mapping[str, Any] | None = None) -> bool:
+    """Turn on a model's own gradient checkpointing, and return whether it has any."""
+    switches = (getattr(model, name, None) for name in _SWITCHES)
+    # Each library refuses in its own way.
+    with contextlib.suppress(ValueError, AssertionError, StopIteration):
+        next(filter(None, switches))(*([dict(keywords)] if keywords else []))
+        return True
+    return False
 
 
 @dataclass(frozen=True)

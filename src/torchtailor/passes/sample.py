@@ -44,17 +44,14 @@ class Sample:
         """For each layer that is left out, the one that stands in for it."""
         self.step, self.plain = step, whole
         if self.stand_ins:
-            self.step = dataclasses.replace(step, model=replicate(step.model))
-            for name in self.stand_ins:
-                container, _, key = name.rpartition(".")
-                delattr(self.step.model.get_submodule(container), key)
+            self.step = dataclasses.replace(step, model=without_layers(step.model, self.stand_ins))
             self.plain = Candidate.under(self.step, whole.stack)
 
     @classmethod
     def of(cls, step: Step, whole: Candidate, limit: int | None) -> "Sample":
         """Leave out as many layers as can be, if the forecast for the step as it is then comes true."""
         is_worthwhile = step.train and step.is_replicable and whole.needed > (limit or 0)
-        stand_ins = _stand_ins(step.model, whole.trace) if is_worthwhile else {}
+        stand_ins = stand_ins_of(step.model, whole.trace) if is_worthwhile else {}
         if len(stand_ins) >= FEWEST_LEFT_OUT:
             with contextlib.suppress(TailorError, Unrepresentative):  # the model counts on all its layers
                 sample = cls(step, whole, stand_ins)
@@ -161,6 +158,14 @@ class Sample:
         return sizes
 
 
+def without_layers(model: nn.Module, names: Iterable[str]) -> nn.Module:
+    shallow = replicate(model)
+    for name in names:
+        container, _, key = name.rpartition(".")
+        delattr(shallow.get_submodule(container), key)
+    return shallow
+
+
 def _moved(name: str, old: str, new: str) -> str:
     return new + name.removeprefix(old)
 
@@ -174,7 +179,7 @@ def _sums_after(values: Sequence[int]) -> list[int]:
     return [total - so_far for so_far in itertools.accumulate(values)]
 
 
-def _stand_ins(model: nn.Module, trace: Trace) -> dict[str, str]:
+def stand_ins_of(model: nn.Module, trace: Trace) -> dict[str, str]:
     """Each stack keeps its ends. Of the layers between that run the same ops, the last stands for all."""
     stages = stages_of(trace, Outline(model, trace).blocks())
     layers = dict.fromkeys(names[0] for names in stages if len(names) == 1 and names[0])

@@ -1,10 +1,13 @@
-"""A standard layout of a job over several devices, as `parallel=` spells it."""
+"""A standard layout of a job over several devices, as `parallel=` spells it, and the plan that picks one."""
 
 import math
 import re
 from dataclasses import dataclass, fields
+from typing import Literal
 
 from torchtailor.errors import InputError
+from torchtailor.records.budget import Terms
+from torchtailor.records.plan import PlanRecord
 from torchtailor.units import suggestion
 
 _MOST_RANKS = 1 << 20
@@ -68,3 +71,71 @@ class Degrees:
 
     def __str__(self) -> str:
         return ",".join(f"{name}={size}" for name, size in self.sizes.items()) or "ddp=1"
+
+
+CheckpointingKind = Literal["none", "own", "blocks", "already"]
+"""The model's own switch, each block under `torch.utils.checkpoint`, or whatever the model came with."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One way to take a step on the global batch."""
+
+    parallel: str
+    checkpointing: CheckpointingKind
+    micro_batch: int
+    """The rows of one call of one replica."""
+    splits: int
+    """How many such calls take a replica's share of the batch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    job: Job
+    peak: int
+    seconds: float
+    exposed: float
+    is_forecast: bool
+    """Whether its figures come from a trace with few of the repeated layers."""
+
+
+@dataclass(frozen=True, repr=False)
+class StandardRecord(PlanRecord):
+    """`before` is the global batch on one device. `after` is the fullest rank."""
+
+    ranking: tuple[Ranked, ...]
+    """The jobs that fit, the chosen one first."""
+    rejected: dict[str, str]
+    """Why each other layout is not among them."""
+    styles: dict[str, str]
+    """How tensor parallelism cuts each layer."""
+    blocks: tuple[str, ...]
+    finds_unused: bool
+    node_size: int
+    terms: Terms
+
+    @property
+    def job(self) -> Job:
+        return self.ranking[0].job
+
+    @property
+    def parallel(self) -> str:
+        return self.job.parallel
+
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees.parse(self.parallel)
+
+    @property
+    def mesh(self) -> tuple[int, ...]:
+        return tuple(self.degrees.sizes.values()) or (1,)
+
+    @property
+    def micro_batch(self) -> int:
+        """The most rows that a replica may pass in one call."""
+        return self.job.micro_batch
+
+    @property
+    def accumulate(self) -> int:
+        """The calls of each replica for one step of the optimizer."""
+        return self.after.step.accumulate

@@ -123,3 +123,7 @@ class ShardRecord(PlanRecord):
     @property
     def mesh(self) -> tuple[int, ...]:
         return self.setting.mesh
+
+    @property
+    def parallel(self) -> None:
+        """A free-form plan has no standard layout."""

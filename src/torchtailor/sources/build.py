@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchtailor.errors import InputError
+from torchtailor.passes.own_checkpointing import switch_on
 from torchtailor.sources import decoding, diffusion, hub, transformer_inputs, user_code, vision
 from torchtailor.sources.inputs import Feed, given_inputs
 from torchtailor.sources.lora import add_adapter, add_lora
@@ -36,13 +37,6 @@ _INFERENCE: dict[str, Callable[[Feed], None]] = {
     "timm": vision.infer_timm,
     "torchvision": vision.infer_torchvision,
 }
-# In newer and older transformers, in diffusers, and in timm.
-_CHECKPOINTING = (
-    "activation_checkpointing_enable",
-    "gradient_checkpointing_enable",
-    "enable_gradient_checkpointing",
-    "set_grad_checkpointing",
-)
 
 
 def build_step(request: Request) -> SourcedStep:
@@ -78,12 +72,9 @@ def build_step(request: Request) -> SourcedStep:
 
 def _checkpoint(step: SourcedStep, keywords: Mapping[str, Any]) -> None:
     """Turn on a model's own gradient checkpointing, by whichever name its library has for that."""
-    if keywords and not hasattr(step.model, _CHECKPOINTING[1]):
+    if keywords and not hasattr(step.model, "gradient_checkpointing_enable"):
         raise InputError("--reentrant applies only to a transformers model.")
-    switches = (getattr(step.model, name, None) for name in _CHECKPOINTING)
-    # Each library refuses in its own way.
-    with contextlib.suppress(ValueError, AssertionError, StopIteration):
-        next(filter(None, switches))(*([dict(keywords)] if keywords else []))
+    if switch_on(step.model, keywords):
         return
     raise InputError(
         f"{type(step.model).__name__} has no gradient checkpointing of its own, so --checkpointing does not "

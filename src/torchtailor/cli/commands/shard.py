@@ -25,6 +25,12 @@ LossOnly = Annotated[
 PerRankBatch = Annotated[
     bool, Option("--per-rank-batch", help="The inputs are one rank's batch, not the whole.")
 ]
+Standard = Annotated[
+    bool,
+    Option(
+        "--standard", help="Rank the layouts of DDP, FSDP and tensor parallelism. --batch is the global one."
+    ),
+]
 TimeLimit = Annotated[
     float, Option(metavar="SECONDS", help="When the solver settles for the best plan so far.")
 ]
@@ -39,6 +45,7 @@ def shard(
     loss_only: LossOnly = False,
     per_rank_batch: PerRankBatch = False,
     time_limit: TimeLimit = 30.0,
+    standard: Standard = False,
 ) -> None:
     """Plan how to spread a model over several devices, with a budget for each."""
     keywords = {"mesh": parse_mesh(mesh), "pin": dict(map(_parse_pin, pin or ())), "budget": budget}
@@ -48,6 +55,7 @@ def shard(
             loss_only=loss_only,
             per_rank_batch=per_rank_batch,
             time_limit=time_limit,
+            standard=standard,
             **keywords,
         )
     output.emit(dataclasses.replace(plan, before=step.label(plan.before), after=step.label(plan.after)))

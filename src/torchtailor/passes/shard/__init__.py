@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from torchtailor.passes.budget import check_loss_only, limit_of, padded, terms_o
 from torchtailor.passes.fingerprint import fingerprint
 from torchtailor.passes.shard.copies import require_plain, whole_batch
 from torchtailor.passes.shard.layout import dims_of
-from torchtailor.passes.shard.pins import meshes_of, pinned_dims
+from torchtailor.passes.shard.pins import meshes_of, pinned_dims, sizes_of
 from torchtailor.passes.shard.plan import ShardPlan
 from torchtailor.passes.shard.planner import best_proposal, optimizer_of
 from torchtailor.passes.shard.problem import Capture
@@ -26,6 +26,9 @@ from torchtailor.profiling.isolation import collector_paused
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step, home_device, make_step
 from torchtailor.profiling.summary import summarise
 from torchtailor.records.shard import Setting, Weight
+
+if TYPE_CHECKING:
+    from torchtailor.passes.shard.standard.plan import StandardPlan
 
 _TIME_LIMIT = 30.0
 
@@ -48,7 +51,8 @@ def shard(
     per_rank_batch: bool = False,
     links: Mapping[str, Any] | None = None,
     time_limit: float = _TIME_LIMIT,
-) -> ShardPlan:
+    standard: bool = False,
+) -> "ShardPlan | StandardPlan":
     """The fastest way found to run a step on several devices. It needs no process group and no GPU.
 
     The step's arguments are as for `estimate`.
@@ -61,6 +65,8 @@ def shard(
         per_rank_batch: the inputs are one rank's own batch, and it gets its own rows of the outputs.
         links: `"within"` and `"between"` nodes, each `(latency, bytes per second)`, and `"node_size"`.
         time_limit: the seconds after which the solver settles for the best plan so far.
+        standard: rank only the layouts of DDP, FSDP2 and tensor parallelism, which the plan then runs on and
+            gives as other launchers' settings. The inputs are the global batch.
 
     Raises:
         BudgetError: if no plan keeps the budget.
@@ -73,6 +79,18 @@ def shard(
         "autocast": autocast,
     }
     step = make_step(model, args, kwargs, train=train, device=device, **options)
+    if standard:
+        if pin or loss_only or per_rank_batch:
+            raise InputError(
+                "pin, loss_only and per_rank_batch are for free-form plans. With standard=True, give the "
+                "global batch and none of those."
+            )
+        from torchtailor.passes.shard.standard.plan import plan_standard
+
+        with collector_paused():
+            return plan_standard(
+                step, sizes_of(getattr(mesh, "shape", mesh)), budget, network_of(step.device, links)
+            )
     return plan_step(
         step,
         mesh,

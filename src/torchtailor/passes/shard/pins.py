@@ -22,9 +22,8 @@ _MOST_RANKS = 1 << 16
 
 def meshes_of(mesh: Any, node_size: int, pins: Mapping[str, Dims]) -> list[Mesh]:
     """The meshes to try: the one given, or the likeliest shapes for a number of devices."""
-    if hasattr(mesh, "get_coordinate"):  # a DeviceMesh
-        mesh = tuple(mesh.shape)
-    sizes = _sizes(mesh)
+    mesh = tuple(mesh.shape) if hasattr(mesh, "get_coordinate") else mesh  # a DeviceMesh
+    sizes = sizes_of(mesh)
     found = [sizes] if isinstance(mesh, Sequence) else _shapes(sizes[0], node_size)
     for name, dims in pins.items():
         found = [shape for shape in found if len(shape) == len(dims)]
@@ -36,7 +35,7 @@ def meshes_of(mesh: Any, node_size: int, pins: Mapping[str, Dims]) -> list[Mesh]
     return found
 
 
-def _sizes(mesh: Any) -> Mesh:
+def sizes_of(mesh: Any) -> Mesh:
     items = mesh if isinstance(mesh, Sequence) else [mesh]
     with contextlib.suppress(TypeError):
         sizes = tuple(map(operator.index, items))

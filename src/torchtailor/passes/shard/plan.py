@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -71,10 +72,10 @@ class ShardPlan(Plan, ShardRecord):
         _, offers = together(
             lambda: self._offer(model, comm.device_mesh, checkpoint), comm.groups, share=True
         )
-        _require_same([digest for digest, _ in offers])
-        together(lambda: _require_tensors(model, offers[0][1]), comm.groups)
+        require_same([digest for digest, _ in offers])
+        together(lambda: require_tensors(model, offers[0][1]), comm.groups)
         if quantized_layers(model):
-            _require_same_layers(model, comm, checkpoint)
+            require_same_layers(model, comm, checkpoint)
         dims = {name: weight.dims for name, weight in self.weights.items()}
         sharded = distributed(model, dims, comm, offers[0][1], allocate=checkpoint is not None)
         if checkpoint is not None:
@@ -141,19 +142,13 @@ class ShardPlan(Plan, ShardRecord):
         return resolve_device(None, comm.device)
 
     def _device_mesh(self, given: DeviceMesh | None) -> DeviceMesh:
-        if not (dist.is_available() and dist.is_initialized()):
-            raise PlanError(
-                f"A sharded model runs on {math.prod(self.mesh)} processes. Start them with torchrun, "
-                "and call torch.distributed.init_process_group() first."
-            )
+        require_group(math.prod(self.mesh), given)
         if given is None:
             _, meshes = together(
                 lambda: self._suiting((dist.get_world_size(),), exactly=False), [None], share=True
             )
-            _require_same(meshes)
-            return init_device_mesh("cuda" if "nccl" in dist.get_backend() else "cpu", self.mesh)
-        if not isinstance(given, DeviceMesh) or given.get_coordinate() is None:
-            raise InputError(f"device_mesh must be a DeviceMesh that includes this rank, not {given!r:.80}.")
+            require_same(meshes)
+            return init_device_mesh(default_device_type(), self.mesh)
         return given
 
     def _suiting(self, shape: tuple[int, ...], *, exactly: bool) -> tuple[int, ...]:
@@ -174,13 +169,35 @@ class ShardPlan(Plan, ShardRecord):
         require_plain(model)
         require_match(self.model, model)
         text = repr((self.model, self.setting, self.weights, self.schedule, checkpoint is None))
-        from_file = () if checkpoint is None else set(map(id, stored_names(model).values()))
-        real = {
-            slot.name: (tuple(tensor.shape), tensor.dtype)
-            for slot, tensor in model_tensors(model).items()
-            if not tensor.is_meta and tensor.layout is torch.strided and id(tensor) not in from_file
-        }
-        return hashlib.sha256(text.encode()).hexdigest(), real
+        return hashlib.sha256(text.encode()).hexdigest(), offered_tensors(model, checkpoint)
+
+
+def require_group(world: int, given: object) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise PlanError(
+            f"A sharded model runs on {world} processes. Start them with torchrun, "
+            "and call torch.distributed.init_process_group() first."
+        )
+    if given is not None and (not isinstance(given, DeviceMesh) or given.get_coordinate() is None):
+        raise InputError(f"device_mesh must be a DeviceMesh that includes this rank, not {given!r:.80}.")
+    if given is None and default_device_type() == "cuda" and not torch.cuda.is_initialized():
+        # NCCL sends objects from the current device, which would be the first on every rank.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank() % torch.cuda.device_count())))
+
+
+def default_device_type() -> str:
+    """Not by `get_backend`, which is "undefined" after a bare `init_process_group()`."""
+    return "cuda" if "cuda:nccl" in dist.get_backend_config() and torch.cuda.is_available() else "cpu"
+
+
+def offered_tensors(model: nn.Module, checkpoint: StrPath | None) -> Offer:
+    """Return the tensors whose values this rank could send."""
+    from_file = () if checkpoint is None else set(map(id, stored_names(model).values()))
+    return {
+        slot.name: (tuple(tensor.shape), tensor.dtype)
+        for slot, tensor in model_tensors(model).items()
+        if not tensor.is_meta and tensor.layout is torch.strided and id(tensor) not in from_file
+    }
 
 
 def _require_ascending(device_mesh: DeviceMesh) -> None:
@@ -192,7 +209,7 @@ def _require_ascending(device_mesh: DeviceMesh) -> None:
         )
 
 
-def _require_same(values: list[Any]) -> None:
+def require_same(values: list[Any]) -> None:
     if (rank := next((rank for rank, value in enumerate(values) if value != values[0]), None)) is not None:
         raise PlanError(
             f"Ranks 0 and {rank} hold different plans. Plan once, and give all ranks that plan: save and "
@@ -200,7 +217,7 @@ def _require_same(values: list[Any]) -> None:
         )
 
 
-def _require_same_layers(model: nn.Module, comm: GroupCollectives, checkpoint: StrPath | None) -> None:
+def require_same_layers(model: nn.Module, comm: GroupCollectives, checkpoint: StrPath | None) -> None:
     if checkpoint is not None:
         raise InputError(
             "checkpoint= cannot load quantised layers. Load the model on each rank, and pass that."
@@ -210,7 +227,7 @@ def _require_same_layers(model: nn.Module, comm: GroupCollectives, checkpoint: S
         raise PlanError("The ranks have different quantised weights. Load the same checkpoint on all.")
 
 
-def _require_tensors(model: nn.Module, offer: Offer) -> None:
+def require_tensors(model: nn.Module, offer: Offer) -> None:
     """A fingerprint leaves out the tensors that no checkpoint holds, but the first rank sends those too."""
     own = {slot.name: (tuple(tensor.shape), tensor.dtype) for slot, tensor in model_tensors(model).items()}
     if name := next((name for name in offer if own.get(name) != offer[name]), None):

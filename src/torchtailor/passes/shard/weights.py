@@ -46,8 +46,8 @@ def distributed(
     def replace(kind: str, name: str, tensor: Tensor) -> Tensor:
         if kind != "parameter":
             own = tensor if tensor.is_meta else tensor.detach().to(comm.device, copy=True)
-            return _broadcast(tensor, comm) if name in from_first else own
-        whole = _broadcast(tensor, comm) if name in from_first else torch.empty_like(tensor, device="meta")
+            return broadcast(tensor, comm) if name in from_first else own
+        whole = broadcast(tensor, comm) if name in from_first else torch.empty_like(tensor, device="meta")
         piece = whole[slices_of(dims[name], tuple(tensor.shape), comm.rank)].clone(
             memory_format=torch.contiguous_format
         )
@@ -79,7 +79,8 @@ def take_tensors(model: nn.Module, donor: nn.Module) -> None:
         slot.table(model)[slot.attribute] = tensor
 
 
-def _broadcast(tensor: Tensor, comm: GroupCollectives) -> Tensor:
+def broadcast(tensor: Tensor, comm: GroupCollectives) -> Tensor:
+    """Return a copy of the first rank's tensor."""
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device)
     if not any(comm.rank.coordinates):
         whole.copy_(tensor)
