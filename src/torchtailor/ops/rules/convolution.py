@@ -18,7 +18,7 @@ from torchtailor.ops.call import Call
 from torchtailor.ops.dimensions.halo import Halo, Stencil, Tile, per_dimension
 from torchtailor.ops.dimensions.rule import Dimensions, added_once, invoke
 from torchtailor.ops.formulas import bias_flops, elements, needs_grad, output_elements, per_output
-from torchtailor.ops.kernels.cpu.conv_problem import SMALL_INPUT
+from torchtailor.ops.kernels.cpu.conv_problem import SMALL_INPUT, describe
 from torchtailor.ops.registry import rule
 from torchtailor.ops.rules.matmul import on_tensor_cores, precision_of, tiled_flops, unaligned_steps
 from torchtailor.ops.rules.spatial import BILINEAR
@@ -73,6 +73,7 @@ _TUNED_START, _PLAIN_START = 5, 12
 _ROW_START = 12
 # Describing a convolution to oneDNN takes as long as this many launches.
 _ONEDNN_START = 25
+_LANES = {"AVX512": 16, "AVX2": 8}
 
 
 @dataclass(frozen=True)
@@ -221,10 +222,29 @@ def _on_cpu(shape: _Operands, job: Job) -> list[Kernel]:
         return [Kernel("matmul", shape.traffic, activations + images * weights, flops, precision)]
     copied = 2 * weights + (0 if shape.is_channels_last else activations)
     if not shape.is_depthwise:
-        return [Kernel("convolution", shape.traffic, copied, flops, precision, _ONEDNN_START)]
+        return _blocked(shape, job, precision) if describe(job.call).onednn else _unfolded(shape, precision)
     if job.is_backward and job.call["output_mask"][1] and shape.weight.shape[-1] > 3:
         return [Kernel("plain depthwise", shape.traffic, shape.macs, flops, precision, _ONEDNN_START)]
     return [Kernel("depthwise", shape.traffic, copied + shape.macs / 8, flops, precision, _ONEDNN_START)]
+
+
+def _blocked(shape: _Operands, job: Job, precision: str) -> list[Kernel]:
+    """oneDNN computes whole vectors of channels, however few there are, and reorders before and after."""
+    lanes = _LANES.get(torch.backends.cpu.get_cpu_capability(), min(_LANES.values()))
+    channels = len(shape.weight) // shape.groups
+    growth = padded(channels, lanes) / channels if shape.groups == 1 else 1
+    flops, weights = 2.0 * shape.macs * growth, shape.weight.numel()
+    kernels = [Kernel("convolution", shape.traffic, 2 * weights, flops, precision, _ONEDNN_START)]
+    reordered = shape.wide.numel() + shape.narrow.numel() * growth
+    return kernels + [Kernel("convolution", 0, reordered, launches=0)] * (not shape.is_channels_last)
+
+
+def _unfolded(shape: _Operands, precision: str) -> list[Kernel]:
+    """torch's own kernel copies out every patch, and multiplies them by the weight."""
+    patches = shape.positions * shape.groups * shape.weight.shape[1:].numel()
+    moved = patches * shape.weight.element_size()
+    product = Kernel("matmul", shape.traffic + moved, shape.narrow.numel(), 2.0 * shape.macs, precision)
+    return [product, Kernel("shuffle", moved, patches)]
 
 
 # Dimensions.

@@ -21,6 +21,8 @@ from torchtailor.ops.rules.movement import rearrange_time
 from torchtailor.ops.work import Job, footprint, read, traffic, written
 
 _CACHE_LINE = 64
+# On a CPU, finding a row costs as much as copying this many elements.
+_ROW_START = 10
 _UPDATES = "updates"
 
 
@@ -32,7 +34,8 @@ def gather_time(job: Job) -> list[Kernel]:
     fetched = min(footprint(source), chosen * (_CACHE_LINE if scattered else source.element_size()))
     whole_rows = job.name in ("embedding", "index_select")
     moved = traffic(job.call) - footprint(source) + fetched
-    return [Kernel("copy" if whole_rows else "indexing", moved, chosen)]
+    starts = _ROW_START * indices[0].numel() if whole_rows and not job.on_gpu else 0
+    return [Kernel("copy" if whole_rows else "indexing", moved, chosen + starts)]
 
 
 def scatter_time(job: Job) -> list[Kernel]:

@@ -28,6 +28,8 @@ from torchtailor.ops.work import (
 
 # One launch of a `foreach` kernel takes at most this many tensors, and this many elements.
 _FOREACH_TENSORS, _FOREACH_ELEMENTS = 64, 320 * 65536
+# On a CPU, going on to the next row of a slice costs as much as copying this many elements.
+_ROW_START = 25
 
 
 def _access_pattern(output: Tensor, inputs: list[Tensor], *, vectorises_gaps: bool) -> str | None:
@@ -66,9 +68,31 @@ def elementwise_loop(job: Job, kind: str, steps: float) -> list[Kernel]:
     slower = _access_pattern(outputs[0], inputs, vectorises_gaps=not job.on_gpu) if outputs else None
     if job.on_gpu and outputs and _casts_one_by_one(outputs[0], inputs):
         return [Kernel(slower or "strided", traffic(call), written_elements(call) * (1.5 if slower else 1))]
+    extra = _cpu_overheads(outputs[0], inputs, is_copy=kind == "copy") if outputs and not job.on_gpu else []
     if slower and (job.on_gpu or kind in ("copy", "pointwise")):
-        return [Kernel(slower, traffic(call), written_elements(call))]
-    return [Kernel(kind, traffic(call), steps)]
+        return [Kernel(slower, traffic(call), written_elements(call)), *extra]
+    return [Kernel(kind, traffic(call), steps), *extra]
+
+
+def _cpu_overheads(output: Tensor, inputs: list[Tensor], *, is_copy: bool) -> list[Kernel]:
+    """A CPU casts operands of another dtype first, and starts its loop anew for each row of a slice."""
+    mixed = not is_copy and output.is_floating_point()
+    cast = [each for each in inputs if mixed and each.dim() and each.dtype not in (output.dtype, torch.bool)]
+    kernels = [Kernel("copy", 3 * footprint(each), each.numel()) for each in cast]
+    rows = max((each.numel() // run for each in (output, *inputs) if (run := _run_length(each))), default=0)
+    return kernels + [Kernel("copy", 0, rows * _ROW_START, launches=0)] * bool(rows)
+
+
+def _run_length(tensor: Tensor) -> int:
+    """Count the elements that lie side by side in a slice with gaps; 0 for any other tensor."""
+    if tensor.layout is not torch.strided or 0 in tensor.stride():
+        return 0
+    run = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step != run:
+            return run if run > 1 else 0
+        run *= size
+    return 0
 
 
 def foreach_loop(job: Job, kind: str, steps: float) -> list[Kernel]:

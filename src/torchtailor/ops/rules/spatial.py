@@ -19,6 +19,8 @@ BILINEAR = 8
 """FLOPs to interpolate one value from four."""
 # Finding a pooling window's place costs as much as this many taps.
 _WINDOW_START = 9
+# On a CPU, fetching an interpolation's source costs as much as this many copies.
+_GATHER = 1.5
 
 
 def pooling_time(job: Job) -> list[Kernel]:
@@ -117,10 +119,17 @@ rule("max_pool2d", "pooling", _window_flops(2), library="quantized")
 def _interpolation_time(job: Job) -> list[Kernel]:
     """On a GPU each pixel has one thread, which goes through all the batch and channels alone."""
     source = job.call[0]
-    if not job.on_gpu or is_channels_last(source):
+    if not job.on_gpu:  # the rows' weights are worked out once
+        steps = job.call.result.numel() * _GATHER + job.other_flops / 2
+        return [Kernel("copy", traffic(job.call), steps)]
+    if is_channels_last(source):
         return pooling_time(job)
     in_turn = source.shape[:2].numel() * job.device.multiprocessors
     return [*pooling_time(job), Kernel("serial", 0, in_turn, launches=0)]
+
+
+def _nearest_time(job: Job) -> list[Kernel]:
+    return pooling_time(job) if job.on_gpu else _interpolation_time(job)
 
 
 def _antialiased_flops(taps: int) -> Formula:
@@ -147,7 +156,7 @@ for _mode, (_rank, _taps) in _INTERPOLATIONS.items():
     rule(f"upsample_{_mode}_backward", "pooling", per_input(2 * _taps))
 for _rank in (1, 2, 3):
     _nearest, _exact = f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"
-    rule(f"{_nearest} {_exact}", "pooling", dimensions=_interpolated(_rank, 1))
+    rule(f"{_nearest} {_exact}", "pooling", time=_nearest_time, dimensions=_interpolated(_rank, 1))
     rule(f"{_nearest}_backward {_exact}_backward", "pooling", per_input(1))
 for _mode, _taps in {"bilinear2d": 4, "bicubic2d": 16, "lanczos2d": 36}.items():
     rule(f"_upsample_{_mode}_aa _upsample_{_mode}_aa_backward", "pooling", _antialiased_flops(_taps))
