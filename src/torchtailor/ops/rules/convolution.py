@@ -326,7 +326,7 @@ def _convolve_tile(
         low, high = map(int, halo.reach(start, start + length))
         return tile.padded(call[0], low, high), Tile(tile.dim, start, start + length, low)
 
-    if not _is_too_thin(call):
+    if not is_too_thin(call):
         return convolve(call, *window(tile.start, tile.length))
     half = math.ceil(tile.length / 2 / halo.per) * halo.per
     first, rows = window(tile.start, half)
@@ -335,14 +335,14 @@ def _convolve_tile(
     return tile.cropped(torch.cat(convolve(call, pair, rows).split(1), tile.dim), tile.start)
 
 
-def _is_too_thin(call: Call) -> bool:
+def is_too_thin(call: Call) -> bool:
     """Whether a slab of a volume had better run as a batch of its two halves.
 
     Alone, torch would unfold it in place of calling oneDNN, at 27 times its memory and four times the time.
     """
     source, weight = call[0], call["weight"]
     is_one_volume = source.ndim == weight.ndim == 5 and len(source) == 1 and call["groups"] == 1
-    is_on_cpu = call.backend == "cpu" and source.is_cpu and source.dtype == torch.float32
+    is_on_cpu = call.backend == "cpu" and not source.is_cuda and source.dtype == torch.float32
     is_small = source.shape[:4].numel() <= SMALL_INPUT
     return bool(is_one_volume and is_on_cpu and is_small and weight.shape[3:] != (1, 1))
 

@@ -19,6 +19,7 @@ MOST_TILES = 64
 # For each tile, in units of `Device.op_overhead` for each step, and in passes over each whole operand.
 _LAUNCHES, _WEIGHT_PASSES = 4, 8
 _FOR_GRADIENTS = 1.35  # times what a tile holds in forward
+_MOST_COPIES = 4
 _BACKWARD = 2  # times the work of forward
 
 
@@ -107,9 +108,15 @@ class Forecaster:
         return self._with_scratch(items, self._alive(items, self._overwrites.of(items), {}))
 
     def _with_scratch(self, items: Sequence[Item], levels: Sequence[int]) -> list[int]:
-        scratch = self._prices.scratch
-        extras = (0 if isinstance(item, Sweep) else scratch.get(item.node, 0) for item in items)
+        extras = (0 if isinstance(item, Sweep) else self._scratch(item) for item in items)
         return list(map(sum, zip(levels, extras, strict=True)))
+
+    def _scratch(self, step: Step) -> int:
+        """A tile copies a thin volume a few times, but never unfolds it."""
+        whole = self._prices.scratch.get(step.node, 0)
+        if not (whole and step.run and step.operands):
+            return whole
+        return min(whole, _MOST_COPIES * (step.nbytes + sum(each.nbytes for each in step.operands)))
 
     def _alive(
         self, items: Sequence[Item], overwrites: Sequence[Mapping[Step, Step]], held: Collection[Step]
@@ -176,13 +183,13 @@ class Forecaster:
         return self._sweeps[sweep]
 
     def _price(self, sweep: Sweep) -> SweepCost:
-        device, scratch, nbytes = self._prices.device, self._prices.scratch, self.steps.graph.nbytes
+        device, nbytes = self._prices.device, self.steps.graph.nbytes
         # As shares of a tensor: the rows beyond a tile that it needs, and the fewest that any user does.
         extra: dict[Step, float] = defaultdict(float)
         nearest: dict[Step, float] = {}
         busiest, weights, edges = 0.0, 0, 0.0
         for step in reversed(sweep.members):
-            busy = step.nbytes * (1 + (extra[step] > 0)) + scratch.get(step.node, 0)
+            busy = step.nbytes * (1 + (extra[step] > 0)) + self._scratch(step)
             own, whole = 0.0, 0
             for each, axis in zip(step.operands, step.axes, strict=True):
                 overlap = axis.halo.overlap / axis.size if axis and isinstance(axis.halo, Halo) else 0.0

@@ -16,7 +16,7 @@ _FEW_IMAGES = 4
 class Convolution(NamedTuple):
     op: int
     nbytes: int
-    """Of the larger of its input and its output."""
+    """Of the largest of its input, its output and its scratch."""
     images: int
 
 
@@ -27,7 +27,7 @@ def convolutions(tree: CallTree, traced: TracedCall) -> Iterator[Convolution]:
         if facts.counts.family == "convolution" and op.phase == "forward" and facts.output_shapes:
             elements = max(map(math.prod, (facts.input_shapes[0], facts.output_shapes[0])))
             size = getattr(torch, facts.dtype, torch.float32).itemsize
-            yield Convolution(index, elements * size, facts.input_shapes[0][0])
+            yield Convolution(index, max(elements * size, facts.counts.workspace), facts.input_shapes[0][0])
 
 
 def large_convolutions(tree: CallTree, traced: TracedCall, rise: int) -> list[Convolution]:

@@ -25,7 +25,7 @@ from torchtailor.passes.chunk.regions import even_step
 from torchtailor.passes.chunk.tiles.forecast import Forecast, Forecaster, Prices
 from torchtailor.passes.chunk.tiles.rewriting import record
 from torchtailor.passes.chunk.tiles.schedule import Item, Overwrites, Sweep, depths, makes
-from torchtailor.passes.chunk.tiles.steps import Site, Step, Steps, TileOf
+from torchtailor.passes.chunk.tiles.steps import Site, Step, Steps, TileOf, has_halo
 from torchtailor.passes.chunk.tiles.sweep import Tiled, size_of
 from torchtailor.records.chunk import Tiles
 
@@ -156,7 +156,7 @@ class TileSearch:
     def _cuts(self) -> dict[Node, Cut]:
         """From each op with a halo, the largest first, spread the cut that costs least."""
         propagator, found = self._graph.propagator, dict[Node, Cut]()
-        seeds = {node: [c for c in propagator.tile_cuts(node) if _has_halo(c)] for node in self._graph.nodes}
+        seeds = {node: [c for c in propagator.tile_cuts(node) if has_halo(c)] for node in self._graph.nodes}
         for seed in sorted((node for node in seeds if seeds[node]), key=lambda node: -_bytes(node)):
             if seed not in found:
                 options = [propagator.tiles(seed, cut, found) for cut in seeds[seed]]
@@ -170,7 +170,7 @@ class TileSearch:
             size, cut = _bytes(node), cuts.get(node)
             if cut is None:
                 total += size / 2
-            elif _has_halo(cut) and size >= _LARGE * largest:
+            elif has_halo(cut) and size >= _LARGE * largest:
                 # The outermost has the longest runs in memory, and so the fastest kernels.
                 inner = _stride_rank(node.meta["val"], tile_merge(node, cut))
                 total += max(self._on_a_tile(node, cut), size / _TRIAL_TILES) * (1 + inner)
@@ -267,10 +267,6 @@ def _other_orders(graph: CapturedGraph, strides: Mapping[Node, Sequence[int]]) -
                 batch = (0,) * (len(value) == 1)
                 found[position] = (*(dim for dim in orders[0] if dim not in batch), *batch)
     return found
-
-
-def _has_halo(cut: Cut) -> bool:
-    return any(axis and axis.halo for axis in cut.inputs)
 
 
 def _bytes(node: Node) -> int:

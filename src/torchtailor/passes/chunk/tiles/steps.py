@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from torchtailor.graph.calls import call_of
 from torchtailor.graph.captured import CapturedGraph, dense_bytes, strides_in_order, values_of
 from torchtailor.graph.flow import tile_merge, tile_operands
 from torchtailor.ops.call import Backend, Call
 from torchtailor.ops.dimensions import Axis, Combiner, Cut
 from torchtailor.ops.dimensions.statistics import Statistics, affine_map, moments, normalised
+from torchtailor.ops.rules.convolution import is_too_thin
 
 
 class Site(NamedTuple):
@@ -96,7 +98,8 @@ class Steps:
                 self._add_tiled(node, position)
             elif not node.users or not all(self._runs_it(user, node) for user in node.users):
                 reads = tuple(self.of[each] for each in node.all_input_nodes)
-                self.of[node] = self._add(Step(node, position, reads, self._after(node)))
+                run = self._as_one_tile(node)
+                self.of[node] = self._add(Step(node, position, reads, self._after(node), run))
         self.outputs = [self.of[node] for node in graph.output.all_input_nodes]
         self.users: dict[Step, list[Step]] = {step: [] for step in (*self.of.values(), *self.all)}
         for step in self.all:
@@ -112,6 +115,17 @@ class Steps:
     def _runs_it(self, user: Node, node: Node) -> bool:
         """Whether `user` is a tiled item of `node`, and so runs that op itself."""
         return user in self.cuts and user.target is operator.getitem and user.args[0] is node
+
+    def _as_one_tile(self, node: Node) -> Callable[..., Tensor] | None:
+        """A smaller volume must not need more memory, as it would where torch unfolds a thin one."""
+        cuts = [cut for cut in self.graph.propagator.tile_cuts(node) if has_halo(cut)]
+        call = call_of(node) if cuts and "conv" in str(node.target) else None
+        if not (call and is_too_thin(replace(call, backend=self._site.backend))):
+            return None
+        if self._site.device.type != "cpu" or tile_operands(node) != node.all_input_nodes:
+            return None
+        cut = max(cuts, key=lambda cut: cut.size)
+        return functools.partial(TileOf(self.graph, node, cut, self._site), 0, cut.size)
 
     def _add(self, step: Step) -> Step:
         self.all.append(step)
@@ -157,6 +171,10 @@ class Steps:
         run = functools.partial(_normalised, node.meta["val"].dtype)
         result = Step(node, position, (source, affine), (), run, (axis, None), axis, cut.size)
         self.of[node] = [*map(self._add, (total, affine, result))][-1]
+
+
+def has_halo(cut: Cut) -> bool:
+    return any(axis and axis.halo for axis in cut.inputs)
 
 
 def _part(norm: Node, name: str, value: Tensor) -> Node:
