@@ -68,6 +68,9 @@ def layer(rng, depth):
         ),
         lambda: Function(lambda m, x: m.causal(F.pad(x, (1, 1, 2, 0))), causal=nn.Conv2d(WIDTH, WIDTH, 3)),
         lambda: Function(lambda m, x: x + x.flip(2).cumsum(3).sin()),
+        lambda: nn.Sequential(
+            conv(rng), rng.choice([nn.Dropout, nn.Dropout2d])(0.3, inplace=rng.random() < 0.5)
+        ),
         lambda: Function(tokens, linear=nn.Linear(WIDTH, WIDTH)),
         *[lambda: down_and_up(rng, depth)] * (3 if depth else 0),
     ]
@@ -79,7 +82,7 @@ def network(rng, depth=2):
 
 
 def tiled_at_random(graph, rng, train):
-    seed = next(node for node in graph.nodes if graph.propagator.tile_cuts(node))
+    seed = graph.nodes[0]
     cut = rng.choice(
         [cut for cut in graph.propagator.tile_cuts(seed) if cut.inputs[0] and cut.inputs[0].halo]
     )
@@ -104,6 +107,7 @@ def test_any_schedule_gives_the_plain_result(seed):
 
     def observed(run):
         own, source = copy.deepcopy(model), x.clone()
+        torch.manual_seed(seed)
         outputs = run(own, source)
         loss = sum(each.sin().sum() for each in outputs)
         gradients = torch.autograd.grad(loss, [x, *own.parameters()]) if train else ()

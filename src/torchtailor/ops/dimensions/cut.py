@@ -35,6 +35,8 @@ class Factor:
     """Whether each piece makes a whole result of its own, and writes to no input even if the op does."""
     statistics: Statistics | None = None
     """If set, a piece needs the statistics of all pieces, and `Cut.run` is of no use."""
+    mask: tuple[int, ...] | None = None
+    """If set, a piece needs its part of a dropout mask of this shape, and `Cut.run` is of no use."""
     backend: Backend = "cpu"
     """The one that `runner` should suit."""
 
@@ -162,9 +164,13 @@ def factors(call: Call, *, copying: bool = False) -> list[Factor]:
 
 
 def halo_factors(call: Call) -> list[Factor]:
-    """Those that only tiles can cut: a piece needs its neighbours' rows, or statistics over all pieces."""
+    """Those that only tiles can cut: a piece needs its neighbours' rows, or something of all pieces."""
     dimensions = _dimensions(call)
-    if not (dimensions.stencil or dimensions.statistics) or len(call.outputs) != 1 or not call[0].numel():
+    if (
+        not (dimensions.stencil or dimensions.statistics or dimensions.mask)
+        or len(call.outputs) != 1
+        or not call[0].numel()
+    ):
         return []
     rank, shape, found = call[0].ndim, tuple(call.result.shape), []
     others = (None,) * (len(call.inputs) - 1)
@@ -173,6 +179,8 @@ def halo_factors(call: Call) -> list[Factor]:
         factor = functools.partial(Factor, call.op, shape[dim], outputs=(output,), shape=shape)
         if dimensions.statistics and dim >= 2:
             found.append(factor(inputs=(output, *others), statistics=dimensions.statistics))
+        elif dimensions.mask:
+            found.append(factor(inputs=(output,), mask=dimensions.mask))
         elif dimensions.stencil and (stencil := dimensions.stencil(dim - rank)):
             source = Axis(dim, call[0].shape[dim], halo=stencil.halo) if stencil.halo else None
             runner = functools.partial(_run_tile, stencil.run, dim - rank, source)

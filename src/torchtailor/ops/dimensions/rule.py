@@ -76,6 +76,8 @@ class Dimensions:
     """Factors whose `run` works on a copy of a whole input, which the op itself would write to or add to."""
     stencil: Callable[[int], Stencil | None] | None = None
     """For a dimension that has no factor, counted from the end: how tiles with halos can cut it."""
+    mask: tuple[int, ...] | None = None
+    """For dropout, the shape of its mask. Tiles can cut it once that is drawn."""
     statistics: Statistics | None = None
     """For a norm over space, which tiles can cut once its statistics are known."""
 

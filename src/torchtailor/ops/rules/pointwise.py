@@ -5,12 +5,14 @@ Others cost what their usual spelling in simpler ops does.
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtailor.hardware.roofline import Kernel
 from torchtailor.ops.call import Call, tensors_in
+from torchtailor.ops.dimensions.halo import Halo, Stencil
 from torchtailor.ops.dimensions.rule import Dimensions, alike, along_dim, elementwise, every, keep_whole
 from torchtailor.ops.formulas import elements, output_elements, per_input, per_output
 from torchtailor.ops.registry import Effect, rule
@@ -201,13 +203,32 @@ rule("prelu", dimensions=_prelu_dimensions)
 
 
 def _channel_dropout_dimensions(call: Call) -> Dimensions:
-    return alike(call, every(call[0], but=range(2, call[0].ndim)))
+    mask = (*call[0].shape[:2], *[1] * (call[0].ndim - 2))
+    # When it is off, tiles cut it as they do any elementwise op.
+    identity = Stencil(Halo(1, 0, 0), lambda part, tile: part[0])
+    tiles: Any = (
+        {"mask": mask}
+        if _drops(call)
+        else {}
+        if call["train"] and call["p"]
+        else {"stencil": lambda dim: identity}
+    )
+    return alike(call, every(call[0], but=range(2, call[0].ndim)), **tiles)
+
+
+def _dropout_dimensions(call: Call) -> Dimensions:
+    return alike(call, every(call[0]), mask=tuple(call[0].shape) if _drops(call) else None)
+
+
+def _drops(call: Call) -> bool:
+    return bool(call["train"] and 0 < call["p"] < 1)
 
 
 rule("native_dropout", "pointwise", per_output(2), time=_random, dimensions=elementwise)
 rule("_fused_dropout rrelu_with_noise", "pointwise", per_output(2), time=_random)
-rule("dropout alpha_dropout", dimensions=elementwise, effects=Effect.MAY_ALIAS)
-rule("dropout_", dimensions=elementwise)
+rule("dropout", dimensions=_dropout_dimensions, effects=Effect.MAY_ALIAS)
+rule("alpha_dropout", dimensions=elementwise, effects=Effect.MAY_ALIAS)
+rule("dropout_", dimensions=_dropout_dimensions)
 rule("feature_dropout", dimensions=_channel_dropout_dimensions, effects=Effect.MAY_ALIAS)
 rule("feature_dropout_", dimensions=_channel_dropout_dimensions)
 rule("feature_alpha_dropout", effects=Effect.MAY_ALIAS)

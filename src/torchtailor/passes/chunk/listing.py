@@ -58,7 +58,7 @@ def _sweep(sweep: Sweep, length: int) -> Iterator[str]:
             line = _statement(step.run.node, others | names | {step.run.node: f"{step.node.name}_i"})
             yield _INDENT + line + ("" if step.run.item is None else f"[{step.run.item}]")
         else:
-            kind = "moments" if step.reduces else "scale_and_shift"
+            kind = "moments" if step.reduces else "drop" if "dropout" in step.node.name else "scale_and_shift"
             yield f"{_INDENT}{step.node.name}_i = {kind}({', '.join(names.values())})"
         if step in sweep.targets and step.merge:
             yield _INDENT + _merging(step.node.name, f"{step.node.name}_i", step.merge, "i")

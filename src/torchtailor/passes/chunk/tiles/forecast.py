@@ -114,6 +114,8 @@ class Forecaster:
     def _scratch(self, step: Step) -> int:
         """A tile copies a thin volume a few times, but never unfolds it."""
         whole = self._prices.scratch.get(step.node, 0)
+        if step.run and not (step.operands or step.merge):  # a CPU draws a mask as 32-bit numbers
+            return 4 * step.nbytes * (self._prices.device.backend == "cpu")
         if not (whole and step.run and step.operands):
             return whole
         return min(whole, _MOST_COPIES * (step.nbytes + sum(each.nbytes for each in step.operands)))
@@ -174,7 +176,9 @@ class Forecaster:
         if cost := self._prices.costs.get(step.node):
             return cost.seconds
         return (
-            4 * max(each.nbytes for each in step.operands) / self._prices.device.bandwidth if step.run else 0
+            4 * max(each.nbytes for each in (step, *step.operands)) / self._prices.device.bandwidth
+            if step.run
+            else 0
         )
 
     def cost(self, sweep: Sweep) -> SweepCost:

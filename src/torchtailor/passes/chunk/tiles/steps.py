@@ -29,10 +29,10 @@ class Site(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """A node of the graph, or a part of a norm."""
+    """A node of the graph, or a part of a norm or of dropout."""
 
     node: Node
-    """It has the example value. For a part of a norm it is in no graph."""
+    """It has the example value. For such a part it is in no graph."""
     position: int
     """Of its op among the graph's nodes; -1 for an input."""
     operands: tuple["Step", ...] = ()
@@ -92,6 +92,8 @@ class Steps:
     ) -> None:
         self.graph, self.cuts, self._site, self.orders = graph, cuts, site, orders
         self.of = {node: Step(node, -1) for node in graph.placeholders}
+        self._acting: dict[Node, Step] = {}
+        """The parts that have a node's effects on the generator or on running statistics."""
         self.all: list[Step] = []
         for position, node in enumerate(graph.nodes):
             if node in cuts:
@@ -140,13 +142,28 @@ class Steps:
     def _after(self, node: Node) -> tuple[Step, ...]:
         earlier = self.graph.effects.after[node]
         made = (each for other in earlier for each in ([other] if other in self.of else other.users))
-        return tuple(self.of[each] for each in made if each in self.of)
+        effects = self.graph.effects
+        steps = [(each, self._acting.get(each)) for each in made if each in self.of]
+        # The tiled part reads its input late, so whatever writes to that input must wait for it too.
+        written = {effects.group(each) for each in effects.writes(node)}
+        return tuple(
+            step
+            for each, part in steps
+            for step in (
+                part,
+                self.of[each] if not part or effects.group(each.all_input_nodes[0]) in written else None,
+            )
+            if step
+        )
 
     def _add_tiled(self, node: Node, position: int) -> None:
         cut, nodes = self.cuts[node], tile_operands(node)
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
         if cut.factor.statistics:
             self._add_norm(node, position, cut, cut.factor.statistics)
+            return
+        if cut.factor.mask:
+            self._add_dropout(node, position, cut, cut.factor.mask)
             return
         read = [index for index in range(len(nodes)) if index not in cut.unread]
         run = TileOf(self.graph, node, cut, self._site)
@@ -155,6 +172,24 @@ class Steps:
         operands, axes = tuple(self.of[nodes[i]] for i in read), tuple(cut.inputs[i] for i in read)
         step = Step(node, position, operands, after, run, axes, tile_merge(node, cut), cut.size)
         self.of[node] = self._add(step)
+
+    def _add_dropout(self, node: Node, position: int, cut: Cut, shape: tuple[int, ...]) -> None:
+        """The mask is drawn whole, at a byte for each entry, so that a row is dropped alike in every tile."""
+        rate, axis, example = (
+            call_of(node)["p"],
+            cut.inputs[0],
+            torch.empty(shape, dtype=torch.bool, device="meta"),
+        )  # type: ignore[index]
+        draw = functools.partial(_mask, shape, rate, self._site.device)
+        after = tuple(each for each in self._after(node) if not each.merge)
+        mask = self._acting[node] = self._add(Step(_part(node, "mask", example), position, (), after, draw))
+        operands, axes = (
+            (self.of[node.all_input_nodes[0]], mask),
+            (axis, axis if axis and shape[axis.dim] > 1 else None),
+        )
+        self.of[node] = self._add(
+            Step(node, position, operands, after, functools.partial(_dropped, rate), axes, axis, cut.size)
+        )
 
     def _add_norm(self, node: Node, position: int, cut: Cut, statistics: Statistics) -> None:
         source, *others = (self.of[each] for each in tile_operands(node))
@@ -170,6 +205,7 @@ class Steps:
         affine = Step(_part(node, "affine", both), position, (total, *others), self._after(node), finish)
         run = functools.partial(_normalised, node.meta["val"].dtype)
         result = Step(node, position, (source, affine), (), run, (axis, None), axis, cut.size)
+        self._acting[node] = affine
         self.of[node] = [*map(self._add, (total, affine, result))][-1]
 
 
@@ -177,10 +213,18 @@ def has_halo(cut: Cut) -> bool:
     return any(axis and axis.halo for axis in cut.inputs)
 
 
-def _part(norm: Node, name: str, value: Tensor) -> Node:
-    node = Graph().placeholder(f"{norm.name}_{name}")
-    node.meta.update(origin=norm.meta.get("origin"), val=value)
+def _part(whole: Node, name: str, value: Tensor) -> Node:
+    node = Graph().placeholder(f"{whole.name}_{name}")
+    node.meta.update(origin=whole.meta.get("origin"), val=value)
     return node
+
+
+def _mask(shape: tuple[int, ...], rate: float, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - rate)
+
+
+def _dropped(rate: float, start: int, stop: int, tile: Tensor, mask: Tensor) -> Tensor:
+    return (tile * mask).div_(1 - rate)
 
 
 def _moments(start: int, stop: int, tile: Tensor) -> Tensor:
