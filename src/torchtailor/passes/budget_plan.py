@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar, cast
@@ -26,6 +27,7 @@ from torchtailor.profiling.trainer import TrainerStep, is_trainer, memory_settin
 from torchtailor.records.budget import Terms, entry_names
 from torchtailor.records.checkpoint import Recomputation
 from torchtailor.records.plan import Verification
+from torchtailor.report.plan import SLOW, slowdown
 from torchtailor.runtime import coverage
 from torchtailor.runtime.entries import FunctionRuntime, runtimes_on
 from torchtailor.runtime.fitted import Context, Setup, device_named, install, terms_on, uninstall
@@ -85,6 +87,13 @@ class BudgetPlan(Plan):
     def _made_for(self, step: Step, stack: Stack | None = None) -> Self:
         """Remember what no file can hold. The stack keeps its graphs alive for `apply`."""
         vars(self).update(_context=Context(step.loss, step.optimizer, step.device), _stack=stack)
+        if self.terms.lowest and slowdown(self) >= SLOW:
+            warnings.warn(
+                f'budget="min" lowers the peak from {format_bytes(self.before.memory.peak)} to '
+                f"{format_bytes(self.after.memory.peak)}, at a predicted {slowdown(self):.1f} times the "
+                "time. A larger budget may be much faster.",
+                stacklevel=3,
+            )
         for other in step.others() if isinstance(step, TrainerStep) else ():
             needed = Candidate.estimate(padded(other), *self._transforms()).needed
             if needed > self.budget:

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from torchtailor.records.budget import Terms
 from torchtailor.records.checkpoint import CheckpointRecord, Kept, Recomputation, TradeOff
 from torchtailor.records.plan import PlanRecord
-from torchtailor.report.plan import before_and_after, plan_heading
+from torchtailor.report.plan import SLOW, before_and_after, plan_heading, slowdown
 from torchtailor.report.terminal import Dotted, bullets, columns, plain, stack
 from torchtailor.units import format_bytes, format_seconds
 
@@ -41,6 +41,8 @@ def why_unchanged(plan: CheckpointRecord) -> str:
 
 def budget_summary(plan: PlanRecord, terms: Terms) -> RenderableType:
     least = ", the least that a plan reaches" if terms.lowest else ""
+    if terms.lowest and slowdown(plan) >= SLOW:
+        least += f", at {slowdown(plan):.1f} times the time. A larger one may be much faster"
     return Group(plain(f"Budget  {format_bytes(terms.budget)}{least}"), before_and_after(plan))
 
 

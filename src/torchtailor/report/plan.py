@@ -10,6 +10,15 @@ from torchtailor.report.sections import describe_step
 from torchtailor.report.terminal import columns, plain
 from torchtailor.units import format_bytes, format_count, format_seconds
 
+SLOW = 3
+"""From this `slowdown` on, a plan for the least memory says what that costs."""
+
+
+def slowdown(plan: PlanRecord) -> float:
+    """Return how many times as long the step is predicted to take under the plan."""
+    before, after = plan.before.seconds, plan.after.seconds
+    return after.total / before.total if before and after and before.total else 1.0
+
 
 def plan_heading(plan: PlanRecord, what: str) -> RenderableType:
     """Like `Llama: chunk plan for inference on h100`, above the inputs."""

@@ -13,6 +13,8 @@ from torchtailor.records.checkpoint import TradeOff
 _CORRECTIONS = 3
 _REFUSALS_SHOWN = 2
 _SLACK_AT_THE_MINIMUM = 0.02
+# The last few percent of memory are not worth this many times the time.
+_SLACK_FOR_SPEED, _MUCH_SLOWER = 0.06, 1.5
 
 
 def remedies(owners: Owners) -> list[str]:
@@ -78,6 +80,11 @@ class Inference:
         target = floor.level + int((floor.level - self._owners.tree.levels[0]) * _SLACK_AT_THE_MINIMUM)
         relaxed = self._planner.within(self._root, target)
         found = self._check(relaxed if relaxed.level <= target else floor)
+        if found.trace.seconds > _MUCH_SLOWER * self.before.trace.seconds:
+            spare = int((found.needed - self._owners.tree.levels[0]) * _SLACK_FOR_SPEED)
+            roomier = self._within(found.needed + spare)
+            if roomier and found.trace.seconds > _MUCH_SLOWER * roomier.trace.seconds:
+                found = roomier
         return found if found.needed < self.before.needed else self.before
 
     def _check(self, outcome: Lowered) -> Candidate:

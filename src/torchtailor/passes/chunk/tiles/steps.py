@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -94,13 +94,15 @@ class Steps:
         self.of = {node: Step(node, -1) for node in graph.placeholders}
         self._acting: dict[Node, Step] = {}
         """The parts that have a node's effects on the generator or on running statistics."""
+        self._saved: set[Hashable] = set()
+        """The memory that tiles read so far, in training."""
         self.all: list[Step] = []
         for position, node in enumerate(graph.nodes):
             if node in cuts:
                 self._add_tiled(node, position)
             elif not node.users or not all(self._runs_it(user, node) for user in node.users):
                 reads = tuple(self.of[each] for each in node.all_input_nodes)
-                run = self._as_one_tile(node)
+                run = self._as_one_tile(node) or self._on_a_copy(node, reads)
                 self.of[node] = self._add(Step(node, position, reads, self._after(node), run))
         self.outputs = [self.of[node] for node in graph.output.all_input_nodes]
         self.users: dict[Step, list[Step]] = {step: [] for step in (*self.of.values(), *self.all)}
@@ -129,6 +131,13 @@ class Steps:
         cut = max(cuts, key=lambda cut: cut.size)
         return functools.partial(TileOf(self.graph, node, cut, self._site), 0, cut.size)
 
+    def _on_a_copy(self, node: Node, reads: tuple[Step, ...]) -> Callable[..., Tensor] | None:
+        """A sweep saves its inputs for backward, so an op must not write to one afterwards."""
+        effects = self.graph.effects
+        is_written = effects.writes(node) == tuple(each.node for each in reads[:1])
+        can_copy = is_written and effects.group(node) in self._saved and self.graph.propagator.tile_cuts(node)
+        return functools.partial(_written_copy, node) if can_copy else None
+
     def _add(self, step: Step) -> Step:
         self.all.append(step)
         order, value = self.orders.get(step.position), step.node.meta.get("val")
@@ -136,25 +145,19 @@ class Steps:
         if order and is_own and isinstance(value, Tensor) and sorted(order) == list(range(value.ndim)):
             strides = strides_in_order(value.shape, order)
             step.relaid = torch.empty_strided(value.shape, strides, dtype=value.dtype, device="meta")
-        step.needs_grad  # noqa: B018  (in order, it needs no deep recursion)
+        if step.needs_grad and step.merge:  # asked in order, it needs no deep recursion
+            own = (each.node for each in step.operands if each.node.graph is self.graph.fx)
+            self._saved.update(map(self.graph.effects.group, own))
         return step
 
     def _after(self, node: Node) -> tuple[Step, ...]:
         earlier = self.graph.effects.after[node]
         made = (each for other in earlier for each in ([other] if other in self.of else other.users))
-        effects = self.graph.effects
-        steps = [(each, self._acting.get(each)) for each in made if each in self.of]
-        # The tiled part reads its input late, so whatever writes to that input must wait for it too.
-        written = {effects.group(each) for each in effects.writes(node)}
-        return tuple(
-            step
-            for each, part in steps
-            for step in (
-                part,
-                self.of[each] if not part or effects.group(each.all_input_nodes[0]) in written else None,
-            )
-            if step
-        )
+        known = [each for each in made if each in self.of]
+        parts = [self._acting[each] for each in known if each in self._acting]
+        # The tiled part of such a node reads its input late, so only a write need wait for it.
+        writes = self.graph.effects.writes(node)
+        return (*parts, *(self.of[each] for each in known if writes or each not in self._acting))
 
     def _add_tiled(self, node: Node, position: int) -> None:
         cut, nodes = self.cuts[node], tile_operands(node)
@@ -217,6 +220,12 @@ def _part(whole: Node, name: str, value: Tensor) -> Node:
     node = Graph().placeholder(f"{whole.name}_{name}")
     node.meta.update(origin=whole.meta.get("origin"), val=value)
     return node
+
+
+def _written_copy(node: Node, target: Tensor, *others: Tensor) -> Any:
+    given = dict(zip(node.all_input_nodes, (target.clone(), *others), strict=True))
+    args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def _mask(shape: tuple[int, ...], rate: float, device: torch.device) -> Tensor:
