@@ -1,5 +1,6 @@
 """Cut ops that need their neighbours into uneven tiles, run each, join them, and compare with the whole."""
 
+import functools
 import itertools
 import random
 
@@ -144,13 +145,15 @@ def test_a_thin_slab_in_float32_runs_as_two_halves(case):
             torch.testing.assert_close(cut.outputs[0].join(pieces), call.result, rtol=1e-4, atol=1e-4)
 
 
-def in_tiles(op, source, *rest, rng):
+def in_tiles(op, source, *rest, rng, backend="cpu"):
     call = Call(op, (source, *rest), {}, source)
     factor = rng.choice(halo_factors(call))
     pieces = [factor.inputs[0].take(source, start, stop) for start, stop in tiles(factor.size, rng)]
-    statistics = factor.statistics(call, sum(map(moments, pieces)), source.shape[2:].numel())
+    statistics = factor.statistics(
+        call, sum(moments(piece, backend) for piece in pieces), source.shape[2:].numel()
+    )
     affine = affine_map(call, *statistics, source)
-    return factor.outputs[0].join([normalised(piece, affine, source.dtype) for piece in pieces])
+    return factor.outputs[0].join([normalised(piece, affine, source.dtype, backend) for piece in pieces])
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -161,7 +164,7 @@ def test_a_norm_takes_its_statistics_over_all_tiles(name, rank):
         source = image(rng, rank, 6).requires_grad_()
         weights = [r(6).requires_grad_() if has_weights else None for _ in range(2)]
         results = []
-        for run in (op, lambda *args: in_tiles(op, *args, rng=rng)):
+        for run in (op, *(functools.partial(in_tiles, op, rng=rng, backend=b) for b in ("cpu", "cuda"))):
             running = [torch.full((6,), 0.5, dtype=torch.float64) if has_weights else None for _ in range(2)]
             rest = (
                 (2, *weights, 1e-3) if name == "group_norm" else (*weights, *running, True, 0.3, 1e-3, False)
@@ -169,15 +172,18 @@ def test_a_norm_takes_its_statistics_over_all_tiles(name, rank):
             results.append(
                 (with_gradients(run(source, *rest), [source, *weights[: 2 * has_weights]]), running)
             )
-        torch.testing.assert_close(*results)
+        torch.testing.assert_close(results[1:], results[:1] * 2)
 
 
 @pytest.mark.parametrize(
     ("dtype", "mean"), [(torch.bfloat16, 30), (torch.float16, 500), (torch.float32, 3000)]
 )
-def test_statistics_are_stable_beside_a_large_mean(dtype, mean):
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_statistics_are_stable_beside_a_large_mean(dtype, mean, backend):
     source = (torch.randn(1, 4, 300, 200, generator=torch.Generator().manual_seed(0)) + mean).to(dtype)
     exact = torch.group_norm(source.double(), 2)
-    tiled = in_tiles(aten.group_norm.default, source, 2, None, None, 1e-5, rng=random.Random(0))
+    tiled = in_tiles(
+        aten.group_norm.default, source, 2, None, None, 1e-5, rng=random.Random(0), backend=backend
+    )
     rounding = max(torch.finfo(dtype).eps * 4, torch.finfo(torch.float32).eps * mean * 2)
     assert tiled.dtype == dtype and (tiled - exact).abs().max() < rounding

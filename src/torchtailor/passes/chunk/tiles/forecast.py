@@ -197,8 +197,8 @@ class Forecaster:
             own, whole = 0.0, 0
             for each, axis in zip(step.operands, step.axes, strict=True):
                 overlap = axis.halo.overlap / axis.size if axis and isinstance(axis.halo, Halo) else 0.0
-                extra[each] = min(max(extra[each], extra[step] + overlap), 1)
-                nearest[each] = min(nearest.get(each, 1), extra[step] - overlap)
+                extra[each] = max(extra[each], extra[step] + overlap)
+                nearest[each] = min(nearest.get(each, math.inf), extra[step] - overlap)
                 busy += each.nbytes * (1 + 2 * step.reduces) if axis else 0
                 whole += 0 if axis else each.nbytes
                 own = max(own, overlap)
@@ -213,7 +213,7 @@ class Forecaster:
             min(size_of(sweep), MOST_TILES),
         )
         if not self._train:
-            tails = sum(s.nbytes * (extra[s] - nearest[s]) / 2 for s in sweep.members if s in nearest)
+            tails = sum(s.nbytes * min((extra[s] - nearest[s]) / 2, 1) for s in sweep.members if s in nearest)
             return SweepCost(
                 tails + edges, busiest + made, work + 2 * made / device.bandwidth, each_tile, most
             )

@@ -7,7 +7,7 @@ tensors, a local search drops or keeps one at a time. Then each sweep is run on 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,12 +19,12 @@ from torchtailor.graph.costs.meter import Meter, with_meter
 from torchtailor.graph.flow import tile_merge, tile_operands
 from torchtailor.hardware.devices import Device
 from torchtailor.ops.dimensions import Axis, Cut
-from torchtailor.ops.dimensions.halo import Halo
 from torchtailor.passes.budget import room_for_scratch
 from torchtailor.passes.chunk.regions import even_step
-from torchtailor.passes.chunk.tiles.forecast import Forecast, Forecaster, Prices
+from torchtailor.passes.chunk.tiles.forecast import Forecaster, Prices
+from torchtailor.passes.chunk.tiles.keeping import Choice, improved, kept_at_first
 from torchtailor.passes.chunk.tiles.rewriting import record
-from torchtailor.passes.chunk.tiles.schedule import Item, Overwrites, Sweep, depths, makes
+from torchtailor.passes.chunk.tiles.schedule import Item, Overwrites, Sweep
 from torchtailor.passes.chunk.tiles.steps import Site, Step, Steps, TileOf, has_halo
 from torchtailor.passes.chunk.tiles.sweep import Tiled, size_of
 from torchtailor.records.chunk import Tiles
@@ -35,12 +35,9 @@ _SLOWEST = 3.0
 _STEP_DOWN, _WORTH_A_STEP = 0.9, 1.25
 _SLACK_AT_THE_MINIMUM = 1.02
 _MOST_RESOLUTIONS, _SMALLEST_RESOLUTION = 6, 0.01
-_HALO_ROWS = (math.inf, 32, 8, 2)
-"""After how many rows of halo the first choices start a new sweep."""
+_HALO_ROWS = (64, 24, 8, 2)
+"""After how many rows of halo the first choices start a new sweep. A deeper one is slow to trace."""
 _STARTS = 2
-_ROUNDS = 6
-_EFFORT = 150_000
-"""How many steps the forecasts of one local search may visit, in all."""
 _SIZINGS = 3
 _TRIAL_TILES, _LARGE = 16, 0.25
 
@@ -56,19 +53,11 @@ class TileSolution(NamedTuple):
     lengths: Mapping[Sweep, int]
 
 
-class _Choice(NamedTuple):
-    forecaster: Forecaster
-    forecast: Forecast
-
-    def rank(self, target: int) -> tuple[int, float]:
-        return self.forecast.excess(target), self.forecast.seconds(target)
-
-
 class TileSearch:
     def __init__(self, graph: CapturedGraph, *, train: bool) -> None:
         self._graph, self._train = graph, train
-        self._starts: list[_Choice] | None = None
-        self._descent: list[_Choice] = []
+        self._starts: list[Choice] | None = None
+        self._descent: list[Choice] = []
 
     def solve(self, meter: Meter, allowance: int, given: Mapping[Node, int]) -> TileSolution | None:
         """Return the fastest tiles within `allowance`, or else the smallest; `None` if nothing can be tiled.
@@ -85,7 +74,7 @@ class TileSearch:
             choice = self._within(target)
             if choice is None:
                 least = int(self._lowest().forecast.level * _SLACK_AT_THE_MINIMUM)
-                found.append(self._sized(_improved(self._lowest(), least), least))
+                found.append(self._sized(improved(self._lowest(), least), least))
                 break
             found.append(self._sized(choice, allowance))
             if found[-1].level <= allowance:
@@ -99,21 +88,21 @@ class TileSearch:
 
     # What is kept.
 
-    def _within(self, target: int) -> _Choice | None:
+    def _within(self, target: int) -> Choice | None:
         if target <= 0:
             return None
         starts = sorted(self._starts or (), key=lambda choice: choice.rank(target))[:_STARTS]
-        found = [_improved(choice, target) for choice in starts]
+        found = [improved(choice, target) for choice in starts]
         if not any(self._serves(choice, target) for choice in found):
             self._lowest()
-            found = [_improved(c, target) for c in self._descent if c.forecast.level <= target][:1]
+            found = [improved(c, target) for c in self._descent if c.forecast.level <= target][:1]
         return min((c for c in found if self._serves(c, target)), key=lambda c: c.rank(target), default=None)
 
-    def _serves(self, choice: _Choice, target: int) -> bool:
+    def _serves(self, choice: Choice, target: int) -> bool:
         excess, seconds = choice.rank(target)
         return not excess and seconds <= _SLOWEST * self._plain_seconds
 
-    def _lowest(self) -> _Choice:
+    def _lowest(self) -> Choice:
         """Ask for less and less, for as long as the memory that it saves is worth the time."""
         if self._descent:
             return self._descent[-1]
@@ -125,7 +114,7 @@ class TileSearch:
             target = int(level * _STEP_DOWN)
             # The last start has the most in tiles.
             rivals = [best, *(c for c in starts[:_STARTS] if c.forecaster is not best.forecaster)]
-            tried = (_improved(choice, target, is_hasty=True) for choice in rivals)
+            tried = (improved(choice, target, is_hasty=True) for choice in rivals)
             lower = next((choice for choice in tried if self._serves(choice, target)), None)
             if lower is None:
                 return best
@@ -134,7 +123,7 @@ class TileSearch:
                 return best
             self._descent.append(best := lower)
 
-    def _first_choices(self, given: Mapping[Node, int]) -> list[_Choice]:
+    def _first_choices(self, given: Mapping[Node, int]) -> list[Choice]:
         graph, meter = self._graph, self._meter
         if not (cuts := self._cuts()):
             return []
@@ -147,8 +136,8 @@ class TileSearch:
         for threshold in _thresholds(weights.values()):
             chosen = {node: cut for node, cut in cuts.items() if weights[node] >= threshold}
             forecaster = Forecaster(Steps(graph, chosen, Site(meter.device.backend), orders), prices)
-            kept = dict.fromkeys(_kept_at_first(forecaster.steps, rows) for rows in _HALO_ROWS)
-            choices += [_Choice(forecaster, forecaster(each)) for each in kept]
+            kept = dict.fromkeys(kept_at_first(forecaster.steps, rows) for rows in _HALO_ROWS)
+            choices += [Choice(forecaster, forecaster(each)) for each in kept]
         return choices
 
     # The dimension.
@@ -191,7 +180,7 @@ class TileSearch:
 
     # The tiles' lengths.
 
-    def _sized(self, choice: _Choice, allowance: int) -> TileSolution:
+    def _sized(self, choice: Choice, allowance: int) -> TileSolution:
         forecaster, forecast = choice
         target, lengths, steps = max(allowance, forecast.level), {}, forecaster.steps
         items = forecast.items
@@ -304,88 +293,3 @@ def _thresholds(weights: Collection[int]) -> list[int]:
             found.append([])
         found[-1].append(weight)
     return [group[-1] for group in found[:_MOST_RESOLUTIONS]]
-
-
-def _overlap(step: Step) -> float:
-    return max((axis.halo.overlap for axis in step.axes if axis and isinstance(axis.halo, Halo)), default=0)
-
-
-def _kept_at_first(steps: Steps, most_rows: float) -> frozenset[Step]:
-    """Keep so much that only cheap steps run twice, and that no sweep has much more than this halo."""
-    kept = set(steps.forced)
-    kept |= {each for step in steps.all if step.reduces for each in step.piped if len(steps.users[each]) > 1}
-    rows: dict[Step, float] = defaultdict(float)
-    for step in (step for step in steps.all if step.merge):
-        rows[step] = _overlap(step) + max((rows[each] for each in step.piped if each not in kept), default=0)
-        users = steps.users[step]
-        if rows[step] >= most_rows * (1 if len(users) > 1 else 2) and any(map(_overlap, users)):
-            kept.add(step)
-    depth = depths(steps, kept)
-    latest: dict[Step, int] = {}
-    earliest: dict[Step, int] = {}
-    for step in reversed(steps.all):
-        sweeps = [depth[step]] if step in kept or not step.merge else []
-        sweeps = sweeps or [each[user] for user in steps.users[step] for each in (earliest, latest)] or [0]
-        earliest[step], latest[step] = min(sweeps), max(sweeps)
-    is_cheap: dict[Step, bool] = {}
-    for step in (step for step in steps.all if step.merge):
-        cut = [each for each, axis in zip(step.operands, step.axes, strict=True) if axis]
-        is_cheap[step] = (
-            len(cut) <= 1 and not _overlap(step) and all(e in kept or is_cheap.get(e, True) for e in cut)
-        )
-        forks = len({(earliest[user], latest[user]) for user in steps.users[step]}) > 1
-        if forks and not is_cheap[step]:
-            kept.add(step)
-    return frozenset(kept)
-
-
-def _improved(choice: _Choice, target: int, *, is_hasty: bool = False) -> _Choice:
-    """Drop or keep one tensor at a time: until all fits, and then, unless `is_hasty`, to save time."""
-    forecaster, best = choice
-    tries = max(_EFFORT // len(forecaster.steps.all), 4 * _ROUNDS) // _ROUNDS
-    for _ in range(_ROUNDS):
-        excess, seconds = start = _Choice(forecaster, best).rank(target)
-        if is_hasty and not excess:
-            break
-        gains = {}
-        for step in list(_moves(forecaster.steps, best, target))[:tries]:
-            less, later = _Choice(forecaster, forecaster(best.kept ^ {step})).rank(target)
-            if (less, later) < start:
-                gains[step] = (later - seconds) / (excess - less or 1)
-        for step in sorted(gains, key=gains.__getitem__):
-            trial = forecaster(best.kept ^ {step})
-            if _Choice(forecaster, trial).rank(target) < _Choice(forecaster, best).rank(target):
-                best = trial
-        if not gains:
-            break
-    return _Choice(forecaster, best)
-
-
-def _moves(steps: Steps, forecast: Forecast, target: int) -> Iterator[Step]:
-    """List the tensors that may be worth dropping or keeping, the likeliest first."""
-    over = [index for index, floor in enumerate(forecast.floors) if floor > target]
-    items, kept = forecast.items, forecast.kept
-    born = {step: index for index, item in enumerate(items) for step in makes(item)}
-    counts: dict[Step, int] = defaultdict(int)
-    for item in items:
-        for step in item.members if isinstance(item, Sweep) else ():
-            counts[step] += 1
-    optional = [step for step in born if step in kept and step not in steps.forced]
-    ends = [step for step in counts if step not in kept and _is_good_end(step, steps.users[step])]
-    if over:
-        yield from sorted((s for s in optional if born[s] <= over[-1]), key=lambda step: -step.nbytes)
-        crowded = {s for index in over if isinstance(item := items[index], Sweep) for s in item.members}
-        yield from sorted((step for step in ends if step in crowded), key=lambda step: step.nbytes)
-    else:
-        yield from sorted((step for step in ends if counts[step] > 1), key=lambda step: -counts[step])
-        yield from optional
-        yield from (step for step in ends if counts[step] == 1)
-
-
-def _is_good_end(step: Step, users: Sequence[Step]) -> bool:
-    """A sweep ends best at a fork, after an op with a halo, or at a tensor smaller than a neighbour."""
-    return (
-        len(users) > 1
-        or _overlap(step) > 0
-        or any(each.nbytes > step.nbytes for each in (*step.piped, *users))
-    )

@@ -196,17 +196,25 @@ class Steps:
 
     def _add_norm(self, node: Node, position: int, cut: Cut, statistics: Statistics) -> None:
         source, *others = (self.of[each] for each in tile_operands(node))
-        value, axis = source.node.meta["val"], cut.inputs[0]
+        value, axis, backend = source.node.meta["val"], cut.inputs[0], self._site.backend
         sums = torch.empty(2, *value.shape[:2], dtype=torch.float64, device="meta")
         total = Step(
-            _part(node, "moments", sums), position, (source,), (), _moments, (axis,), "sum", cut.size
+            _part(node, "moments", sums),
+            position,
+            (source,),
+            (),
+            functools.partial(_moments, backend),
+            (axis,),
+            "sum",
+            cut.size,
         )
         like = torch.empty(value.shape, dtype=value.dtype, device="meta")
         dtype = torch.promote_types(value.dtype, torch.float32)
-        both = sums.new_empty(*sums.shape, *[1] * (value.ndim - 2), dtype=dtype)
         finish = functools.partial(_affine, node, statistics, like)
-        affine = Step(_part(node, "affine", both), position, (total, *others), self._after(node), finish)
-        run = functools.partial(_normalised, node.meta["val"].dtype)
+        affine = Step(
+            _part(node, "affine", sums.to(dtype)), position, (total, *others), self._after(node), finish
+        )
+        run = functools.partial(_normalised, backend, node.meta["val"].dtype)
         result = Step(node, position, (source, affine), (), run, (axis, None), axis, cut.size)
         self._acting[node] = affine
         self.of[node] = [*map(self._add, (total, affine, result))][-1]
@@ -236,12 +244,14 @@ def _dropped(rate: float, start: int, stop: int, tile: Tensor, mask: Tensor) -> 
     return (tile * mask).div_(1 - rate)
 
 
-def _moments(start: int, stop: int, tile: Tensor) -> Tensor:
-    return moments(tile)
+def _moments(backend: Backend, start: int, stop: int, tile: Tensor) -> Tensor:
+    return moments(tile, backend)
 
 
-def _normalised(dtype: torch.dtype, start: int, stop: int, tile: Tensor, affine: Tensor) -> Tensor:
-    return normalised(tile, affine, dtype)
+def _normalised(
+    backend: Backend, dtype: torch.dtype, start: int, stop: int, tile: Tensor, affine: Tensor
+) -> Tensor:
+    return normalised(tile, affine, dtype, backend)
 
 
 def _affine(norm: Node, statistics: Statistics, like: Tensor, sums: Tensor, *others: Tensor) -> Tensor:
