@@ -1,5 +1,6 @@
 """About what a schedule holds and how long it takes. It guides the search; an estimate has the last word."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -12,13 +13,14 @@ from torchtailor.graph.costs.meter import ForwardCost, Saved
 from torchtailor.hardware.devices import Device
 from torchtailor.ops.dimensions.halo import Halo
 from torchtailor.passes.chunk.tiles.schedule import Item, Overwrites, Sweep, makes, reads, schedule
-from torchtailor.passes.chunk.tiles.steps import Step, Steps
+from torchtailor.passes.chunk.tiles.steps import Step, Steps, TileOf
 from torchtailor.passes.chunk.tiles.sweep import size_of
 
 MOST_TILES = 64
 # For each tile, in units of `Device.op_overhead` for each step, and in passes over each whole operand.
 _LAUNCHES, _WEIGHT_PASSES = 4, 8
 _FOR_GRADIENTS = 1.35  # times what a tile holds in forward
+_PART_PASSES, _PART_LAUNCHES = 4, 16
 _MOST_COPIES = 4
 _BACKWARD = 2  # times the work of forward
 
@@ -88,6 +90,15 @@ class Forecaster:
             base = None if step.run else steps.of.get(graph.base.get(step.node))  # type: ignore[arg-type]
             self._owner[step] = self._owner.get(base, base) if base else step
             self._size[step] = step.nbytes if step.run else graph.nbytes.get(step.node, 0)
+
+    @functools.cached_property
+    def untiled(self) -> int:
+        """The most that one op needs by itself, of those that could run in tiles and do not."""
+        whole = (step for step in self.steps.all if not step.merge and step.node in self._prices.cuttable)
+        size = self._size
+        return max(
+            (size[s] + sum(size[e] for e in {*s.operands}) + self._scratch(s) for s in whole), default=0
+        )
 
     def __call__(self, kept: frozenset[Step]) -> Forecast:
         if kept not in self._known:
@@ -173,13 +184,15 @@ class Forecaster:
         )
 
     def _seconds(self, step: Step) -> float:
-        if cost := self._prices.costs.get(step.node):
-            return cost.seconds
-        return (
-            4 * max(each.nbytes for each in (step, *step.operands)) / self._prices.device.bandwidth
-            if step.run
-            else 0
-        )
+        """A part of a norm or of dropout costs a few passes over its tensors."""
+        if (
+            step.run
+            and not isinstance(step.run, TileOf)
+            and (step.merge or step.node not in self._prices.costs)
+        ):
+            device, largest = self._prices.device, max(each.nbytes for each in (step, *step.operands))
+            return _PART_PASSES * largest / device.bandwidth + _PART_LAUNCHES * device.op_overhead
+        return self._prices.costs[step.node].seconds
 
     def cost(self, sweep: Sweep) -> SweepCost:
         if sweep not in self._sweeps:
@@ -207,7 +220,10 @@ class Forecaster:
             busiest, weights = max(busiest, busy), weights + whole
         made = sum(target.nbytes for target in sweep.targets)
         work = sum(map(self._seconds, sweep.members))
-        launches = _LAUNCHES * (len(sweep.members) + len(sweep.targets)) * device.op_overhead
+        parts = sum(not isinstance(step.run, TileOf) for step in sweep.members)
+        launches = (
+            _LAUNCHES * (len(sweep.members) + len(sweep.targets)) + _PART_LAUNCHES * parts / 2
+        ) * device.op_overhead
         each_tile, most = (
             launches + _WEIGHT_PASSES * weights / device.bandwidth,
             min(size_of(sweep), MOST_TILES),

@@ -5,7 +5,9 @@ tensors, a local search drops or keeps one at a time. Then each sweep is run on 
 """
 
 import functools
+import itertools
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -19,27 +21,32 @@ from torchtailor.graph.costs.meter import Meter, with_meter
 from torchtailor.graph.flow import tile_merge, tile_operands
 from torchtailor.hardware.devices import Device
 from torchtailor.ops.dimensions import Axis, Cut
+from torchtailor.ops.dimensions.halo import Halo
 from torchtailor.passes.budget import room_for_scratch
 from torchtailor.passes.chunk.regions import even_step
-from torchtailor.passes.chunk.tiles.forecast import Forecaster, Prices
+from torchtailor.passes.chunk.tiles.forecast import Forecaster, Prices, SweepCost
 from torchtailor.passes.chunk.tiles.keeping import Choice, improved, kept_at_first
 from torchtailor.passes.chunk.tiles.rewriting import record
 from torchtailor.passes.chunk.tiles.schedule import Item, Overwrites, Sweep
-from torchtailor.passes.chunk.tiles.steps import Site, Step, Steps, TileOf, has_halo
+from torchtailor.passes.chunk.tiles.steps import Site, Step, Steps, has_halo
 from torchtailor.passes.chunk.tiles.sweep import Tiled, size_of
 from torchtailor.records.chunk import Tiles
 
 # Computing tensors again can lower memory almost without end. It stops at this many times the plain time.
 _SLOWEST = 3.0
 # Each step down to the minimum asks for this share of the memory, and may take this many times as long.
-_STEP_DOWN, _WORTH_A_STEP = 0.9, 1.25
+_STEP_DOWN, _WORTH_A_STEP = 0.9, 1.15
 _SLACK_AT_THE_MINIMUM = 1.02
 _MOST_RESOLUTIONS, _SMALLEST_RESOLUTION = 6, 0.01
 _HALO_ROWS = (64, 24, 8, 2)
 """After how many rows of halo the first choices start a new sweep. A deeper one is slow to trace."""
 _STARTS = 2
 _SIZINGS = 3
-_TRIAL_TILES, _LARGE = 16, 0.25
+# A CPU is faster on tiles that hold about this much, since larger blocks are paged in afresh each time.
+# That saves up to this share of the time.
+_ROOMY, _PAGING = 64 * 2**20, 0.08
+_THIN = 8  # rows, below which kernels slow down
+_TRIAL_TILES = 16
 
 
 class TileSolution(NamedTuple):
@@ -91,8 +98,15 @@ class TileSearch:
     def _within(self, target: int) -> Choice | None:
         if target <= 0:
             return None
-        starts = sorted(self._starts or (), key=lambda choice: choice.rank(target))[:_STARTS]
-        found = [improved(choice, target) for choice in starts]
+        # From the fewest resolutions in tiles to the most, each from its best start.
+        groups = itertools.groupby(self._starts or (), key=lambda choice: choice.forecaster)
+        starts = (min(group, key=lambda choice: choice.rank(target)) for _, group in groups)
+        hopeful = (choice for choice in starts if choice.forecaster.untiled <= target)
+        tried = (improved(choice, target, is_hasty=True) for choice in hopeful)
+        fitting = itertools.islice(
+            (choice for choice in tried if not choice.forecast.excess(target)), _STARTS
+        )
+        found = [improved(choice, target) for choice in fitting]
         if not any(self._serves(choice, target) for choice in found):
             self._lowest()
             found = [improved(c, target) for c in self._descent if c.forecast.level <= target][:1]
@@ -138,6 +152,9 @@ class TileSearch:
             forecaster = Forecaster(Steps(graph, chosen, Site(meter.device.backend), orders), prices)
             kept = dict.fromkeys(kept_at_first(forecaster.steps, rows) for rows in _HALO_ROWS)
             choices += [Choice(forecaster, forecaster(each)) for each in kept]
+        # Where launches bound the time, tiles are slow even if nothing is computed again.
+        roomy = min(each.forecast.seconds(sys.maxsize) for each in choices if each.forecaster is forecaster)
+        self._plain_seconds = max(self._plain_seconds, roomy)
         return choices
 
     # The dimension.
@@ -149,72 +166,42 @@ class TileSearch:
         for seed in sorted((node for node in seeds if seeds[node]), key=lambda node: -_bytes(node)):
             if seed not in found:
                 options = [propagator.tiles(seed, cut, found) for cut in seeds[seed]]
-                found |= min(options, key=functools.partial(self._burden, {n for o in options for n in o}))
+                found |= min(options, key=functools.partial(_burden, {n for o in options for n in o}))
         return {node: found[node] for node in self._graph.nodes if node in found}
-
-    def _burden(self, rivals: Collection[Node], cuts: Mapping[Node, Cut]) -> float:
-        """Rank a dimension by the bytes that its large ops hold on a thin tile."""
-        largest, total = max(map(_bytes, rivals)), 0.0
-        for node in rivals:
-            size, cut = _bytes(node), cuts.get(node)
-            if cut is None:
-                total += size / 2
-            elif has_halo(cut) and size >= _LARGE * largest:
-                # The outermost has the longest runs in memory, and so the fastest kernels.
-                inner = _stride_rank(node.meta["val"], tile_merge(node, cut))
-                total += max(self._on_a_tile(node, cut), size / _TRIAL_TILES) * (1 + inner)
-        return total
-
-    def _on_a_tile(self, node: Node, cut: Cut) -> int:
-        start, stop = cut.size // 2, cut.size // 2 + max(cut.size // _TRIAL_TILES, 1)
-        step = TileOf(self._graph, node, cut, Site(self._meter.device.backend))
-
-        def run(*wholes: Tensor) -> Tensor:
-            pairs = zip(wholes, cut.inputs, strict=True)
-            return step(
-                start, stop, *(axis.take(each, start, stop) if axis else each for each, axis in pairs)
-            )
-
-        cost = self._meter.cost(run, tile_operands(node))
-        return cost.highest if cost else _bytes(node)
 
     # The tiles' lengths.
 
     def _sized(self, choice: Choice, allowance: int) -> TileSolution:
-        forecaster, forecast = choice
-        target, lengths, steps = max(allowance, forecast.level), {}, forecaster.steps
-        items = forecast.items
+        (forecaster, forecast), lengths = choice, dict[Sweep, int]()
+        steps, items = forecaster.steps, forecast.items
         overwrites = [{}] * len(items) if self._train else Overwrites(steps).of(items)
-        each_item = zip(items, forecast.fixed, overwrites, strict=True)
-        sweeps = [(item, fixed, reuse) for item, fixed, reuse in each_item if isinstance(item, Sweep)]
-        level = max(
-            (f for item, f in zip(items, forecast.floors, strict=True) if isinstance(item, Step)), default=0
-        )
+        rows = list(zip(items, forecast.fixed, forecast.floors, overwrites, strict=True))
+        level = max((floor for item, _, floor, _ in rows if isinstance(item, Step)), default=0)
+        others = max((fixed for item, fixed, _, _ in rows if isinstance(item, Step)), default=0)
         # The tightest comes first, since the others may have as much as it needs.
-        for sweep, fixed, reuse in sorted(sweeps, key=lambda each: -each[1] - forecaster.cost(each[0]).least):
-            cost, size = forecaster.cost(sweep), size_of(sweep)
-            room = max(target, level) - fixed
-            guess = even_step(size, size / cost.tiles(room))
-            lengths[sweep], piece = self.fitted(sweep, reuse, guess, room, max(size // (2 * cost.most), 1))
-            level = max(level, fixed + piece)
-        lengths = {sweep: lengths[sweep] for sweep, _, _ in sweeps}
-        others = max(
-            (f for item, f in zip(items, forecast.fixed, strict=True) if isinstance(item, Step)), default=0
-        )
+        for item, fixed, _, reuse in sorted(rows, key=lambda row: -row[2]):
+            if isinstance(item, Sweep):
+                room = max(allowance, forecast.level, level) - fixed
+                lengths[item], piece = self._fitted(item, reuse, forecaster.cost(item), room)
+                level = max(level, fixed + piece)
+        lengths = {item: lengths[item] for item in items if isinstance(item, Sweep)}
         return TileSolution(level, others, record(steps, forecast.kept, lengths), steps, items, lengths)
 
-    def fitted(
-        self, sweep: Sweep, reuse: Mapping[Step, Step], length: int, room: int, least: int
+    def _fitted(
+        self, sweep: Sweep, reuse: Mapping[Step, Step], cost: SweepCost, room: int
     ) -> tuple[int, int]:
         """Return the length and the bytes of the fastest tiles that fit `room`, or else of the smallest."""
-        size, tried = size_of(sweep), dict[int, tuple[int, float]]()
+        size, tried, fewest = size_of(sweep), dict[int, tuple[int, float]](), 2.0
+        if self._meter.device.backend == "cpu":
+            fewest = max(min(cost.shrinking / _ROOMY, _PAGING * cost.once / cost.each, cost.most), fewest)
+        longest, shortest = even_step(size, max(size / fewest, _THIN)), max(size // (2 * cost.most), 1)
+        length = min(even_step(size, size / cost.tiles(room)), longest)
         for attempt in range(_SIZINGS + 1):
             piece, _ = tried[length] = self._measure(sweep, reuse, length)
             if piece <= room and (attempt or piece > room / 2):
                 break
-            wanted = length * room / max(piece, 1) / (1 + attempt * attempt / 2 + 0.1)
-            length = max(even_step(size, wanted), least)
-            if length in tried:
+            wanted = length * room / max(piece, 1) / (1.1 + attempt * attempt / 2)
+            if (length := min(max(even_step(size, wanted), shortest), longest)) in tried:
                 break
         best = min(tried, key=lambda each: (max(tried[each][0], room), tried[each][1]))
         return best, tried[best][0]
@@ -260,6 +247,20 @@ def _other_orders(graph: CapturedGraph, strides: Mapping[Node, Sequence[int]]) -
 
 def _bytes(node: Node) -> int:
     return max(map(dense_bytes, (node, *tile_operands(node)[:1])))
+
+
+def _burden(rivals: Collection[Node], cuts: Mapping[Node, Cut]) -> float:
+    """Rank a dimension by the bytes that ops hold on a thin tile, or whole if they have no such cut."""
+    total = 0.0
+    for node in rivals:
+        share = 1.0
+        if cut := cuts.get(node):
+            halos = [axis.halo.overlap for axis in cut.inputs if axis and isinstance(axis.halo, Halo)]
+            # The outermost has the longest runs in memory, and so the fastest kernels.
+            slower = 1 + _stride_rank(node.meta["val"], tile_merge(node, cut))
+            share = slower * (max(1 / _TRIAL_TILES, 1 / cut.size) + sum(halos) / cut.size)
+        total += share * _bytes(node)
+    return total
 
 
 def _stride_rank(value: Tensor, axis: object) -> int:

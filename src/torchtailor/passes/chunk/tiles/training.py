@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator
 
+from torchtailor.passes.budget import room_at
 from torchtailor.passes.chunk.capture import ModuleGraph
 from torchtailor.passes.chunk.listing import tile_listing
 from torchtailor.passes.chunk.module_calls import TracedCall
@@ -37,7 +38,7 @@ class TrainingTiles:
             return None
         found: list[Candidate] = []
         resident = self._tree.levels[0]
-        room = 0 if limit is None else limit - resident
+        room = 0 if limit is None else limit - room_at(limit, self._tree.trace) - resident
         for _ in range(_CORRECTIONS):
             rewrites, level = self.within(room)
             if not rewrites:
