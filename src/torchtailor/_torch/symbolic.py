@@ -41,6 +41,12 @@ def evaluate(expression: Expression, values: Mapping[Any, Any]) -> Any:
     return int(value) if value.is_Integer else float(value)
 
 
+def upper_bound(size: Any) -> int | None:
+    """The largest value that a size can have; `None` if there is none."""
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper if isinstance(size, Symbolic) else size
+    return int(bound) if isinstance(bound, (int, sympy.Integer)) else None
+
+
 def at_upper_bounds(op: Any, args: Any, kwargs: Any) -> Any:
     """The largest results that a custom op's fake kernel declares, on `meta`; `None` without a bound."""
     environment = ShapeEnv()

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph
 
 from torchtailor.graph.calls import call_of, operands
+from torchtailor.graph.open_sizes import open_dims
 from torchtailor.ops.dimensions import factors
 
 aten = torch.ops.aten
@@ -28,7 +29,12 @@ def stop_borrowing(graph: Graph, device: torch.device) -> None:
         if not any(factor.copies for call in calls for factor in factors(call, copying=True)):
             continue
         if node.target is aten.expand_as.default:
-            node.target, node.args = aten.expand.default, (node.args[0], list(value.shape))
+            source = operands(node)[0]
+            sizes = [-1 if dim in open_dims(node) else size for dim, size in enumerate(value.shape)]
+            if not open_dims(node) or (
+                open_dims(source) == open_dims(node) and source.meta["val"].ndim == len(sizes)
+            ):
+                node.target, node.args = aten.expand.default, (source, sizes)
         elif device.type == "cpu" or not lender.meta["val"].is_cpu:
             node.target, node.args = _FACTORIES[node.target], node.args[1:]
             node.kwargs = {**node.kwargs, "dtype": value.dtype, "device": node.kwargs.get("device") or device}

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from torchtailor.graph.calls import call_of, operands
 from torchtailor.graph.effects import Effects
+from torchtailor.graph.open_sizes import has_open_dims, holds_at_any_size
 from torchtailor.ops.call import tensors_in
 from torchtailor.ops.dimensions import Axis, Combiner, Cut, Factor, factors, halo_factors
 
@@ -48,7 +49,10 @@ class Propagator:
             is_safe = all(map(self._is_tame, (node, *self.effects.writes(node))))
             call = call_of(node)
             found = factors(call, copying=True) if call else self._item_factors(node)
-            self._factors[node] = found if is_safe else []
+            is_view = bool(self.effects.bases(node)) and not self.effects.writes(node)
+            self._factors[node] = [
+                f for f in found if is_safe and holds_at_any_size(node, f, is_view=is_view)
+            ]
         return self._factors[node]
 
     def flows(self, region: Sequence[Node], seed: Node | None = None) -> Iterator[Flow]:
@@ -79,7 +83,8 @@ class Propagator:
         if node not in self._tile_cuts:
             source: Any = node.args[0] if _is_item(node) else node
             call = call_of(source) if isinstance(node.meta.get("val"), Tensor) else None
-            found = [*self.factors(source), *halo_factors(call)] if call and self._is_tame(node) else []
+            is_plain = self._is_tame(node) and not has_open_dims(source)
+            found = [*self.factors(source), *halo_factors(call)] if call and is_plain else []
             self._tile_cuts[node] = [
                 cut
                 for cut in (factor.cut() for factor in found if not (factor.random or factor.copies))

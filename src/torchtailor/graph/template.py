@@ -9,9 +9,8 @@ from torch import Tensor, UntypedStorage
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from torchtailor._torch.export import storage_key
-from torchtailor._torch.storage import tensor_on
 from torchtailor._torch.symbolic import Expression, Symbolic, as_value, conditions_on, evaluate, expression_of
+from torchtailor.graph.examples import example_at
 from torchtailor.graph.export import ExportError
 
 aten = torch.ops.aten
@@ -39,16 +38,7 @@ class Template:
         graph, copies, storages = Graph(), dict[Node, Node](), dict[int, UntypedStorage]()
 
         def example(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return sizes.of(value)
-            if (key := storage_key(value)) not in storages:
-                storages[key] = UntypedStorage(sizes.of(value.untyped_storage().nbytes()), device="meta")
-            layout = (
-                sizes.of(value.storage_offset()),
-                sizes.of_each(value.shape),
-                sizes.of_each(value.stride()),
-            )
-            return tensor_on(storages[key], value.dtype, *layout)
+            return example_at(value, sizes.of, storages) if isinstance(value, Tensor) else sizes.of(value)
 
         for node in self.nodes:
             args, kwargs = map_arg(
@@ -124,9 +114,6 @@ class Sizes:
         if (value := self._value(expression_of(size))) is None:
             raise UnknownSizeError(size)
         return value
-
-    def of_each(self, sizes: Sequence[Any]) -> list[int]:
-        return [self.of(size) for size in sizes]
 
     def _value(self, expression: Expression) -> Any:
         if self._known.get(expression) is None:

@@ -163,6 +163,34 @@ def test_messages_are_chunked_by_edges(aggregation, train):
     assert real_peak(fitted, args, train=train) <= budget
 
 
+@pytest.mark.parametrize(("name", "train"), [("GCNConv", True), ("GATConv", False)])
+def test_the_number_of_edges_may_depend_on_the_self_loops(name, train):
+    model = getattr(imported("torch_geometric.nn"), name)(8, 64)
+    x, edges = torch.randn(101, 8), torch.randint(101, (2, 10007))
+    budget = share_of(0.3, model, (x, edges), train=train)
+    fitted = tt.chunk(model, (x, edges), budget=budget, train=train).apply(model)
+    for each in (edges, edges % 3, edges[:1].repeat(2, 1), torch.stack([edges[0], (edges[0] + 1) % 101])):
+        assert real_peak(fitted, (x, each), train=train) <= budget
+        results = (
+            [(y := m(x, each), torch.autograd.grad(y.sin().sum(), m.lin.weight)) for m in (fitted, model)]
+            if train
+            else ()
+        )
+        torch.testing.assert_close(results[:1], results[1:], rtol=1e-3, atol=1e-3)
+        if not train:
+            assert_same_outputs(fitted, model, (x, each))
+
+
+def test_a_mean_over_as_many_rows_as_a_mask_selects():
+    model = Function(
+        lambda _, x: (lambda big: (big.mean(0), big.sum(1)))((x[x > 0][:, None] * torch.ones(64)).sin())
+    )
+    x = torch.randn(5003)
+    fitted = tt.chunk(model, x, budget="min").apply(model)
+    for each in (x, x - 1, x.abs()):
+        assert_same_outputs(fitted, model, (each,))
+
+
 @slow
 @pytest.mark.parametrize("name", ["AutoencoderKLWan", "AutoencoderKLCogVideoX", "AutoencoderKLHunyuanVideo"])
 def test_a_video_decoder_with_causal_convolutions(name):

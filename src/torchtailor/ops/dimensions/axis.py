@@ -81,6 +81,6 @@ class Axis(NamedTuple):
         return torch.cat(parts, self.dim + 1).flatten(self.dim, self.dim + 1)
 
     def _window(self, tensor: Tensor, start: int, stop: int) -> Tensor:
-        rows: Tensor = tensor.unflatten(self.dim, (self.outer, self.extent * self.inner))
+        rows: Tensor = tensor.unflatten(self.dim, (self.outer, tensor.shape[self.dim] // self.outer))
         low, high = map(int, self.span(start, stop))
         return rows.narrow(self.dim + 1, low, high - low)

@@ -17,6 +17,7 @@ from torchtailor._torch.hooks import drop_hooks, is_hooked
 from torchtailor.graph.borrowing import stop_borrowing
 from torchtailor.graph.captured import CapturedGraph
 from torchtailor.graph.export import Exported, ExportError, export
+from torchtailor.graph.open_sizes import bound_sizes
 from torchtailor.graph.outline import Outline
 from torchtailor.graph.quantized import (
     ResultDtypes,
@@ -100,6 +101,7 @@ class ModuleGraph(CapturedGraph):
         # Saved plans hold the digest of the graph as it was exported. Effects are cached while the calls are
         # still markers, which the analysis takes for pure ops.
         operator.attrgetter("digest")(self)
+        bound_sizes(self.fx)
         stop_borrowing(self.fx, key.device)
         operator.attrgetter("effects")(self)
         _call_children(self.fx)

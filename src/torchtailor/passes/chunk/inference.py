@@ -18,6 +18,7 @@ from torchtailor.passes.chunk.opaque import run_child
 from torchtailor.passes.chunk.owners import MOST_OPS_INLINED, Owners, is_block, recipe_for
 from torchtailor.passes.chunk.search import LoopSearch, LoopSolution
 from torchtailor.passes.chunk.tiles.owners import (
+    TILES_SUFFICE,
     Convolution,
     convolutions,
     has_few_images,
@@ -73,13 +74,14 @@ class InferencePlanner:
         def solve(child: TracedCall) -> Lowered:
             return self.within(child, target)
 
-        large = self._large_convolutions(traced)
+        large = self._large_convolutions(traced, target)
         tiles_first = has_few_images(large)
         if self._own(traced) <= target and (not tiles_first or sole_holder(traced, large)):
             yield self._by_children(traced, solve, target)
         if tiles_first and (tiled := self._by_tiles(traced, target, solve)):
             yield tiled
-            return
+            if self._settles(traced, tiled):
+                return
         if self._own(traced) <= target:
             yield self._by_children(traced, solve, target)
         opaque = list(self._blocks(traced, lambda child: solve(child).level <= target))
@@ -89,8 +91,12 @@ class InferencePlanner:
         if large and not tiles_first:
             yield self._by_tiles(traced, target, solve)
 
-    def _large_convolutions(self, traced: TracedCall) -> list[Convolution]:
-        return large_convolutions(self.owners.tree, traced, self.owners.rise(traced))
+    def _large_convolutions(self, traced: TracedCall, target: int) -> list[Convolution]:
+        return large_convolutions(self.owners.tree, traced, self.owners.rise(traced), target)
+
+    def _settles(self, traced: TracedCall, tiled: Lowered) -> bool:
+        """Whether tiles got so far that loops over channels, which are slow to find, would do no better."""
+        return tiled.level - self._levels[traced.events.start] <= TILES_SUFFICE * self.owners.rise(traced)
 
     def _by_tiles(
         self, traced: TracedCall, target: int, solve: Callable[[TracedCall], Lowered]
@@ -112,15 +118,15 @@ class InferencePlanner:
             floor = max([enough, *(outcome.level for outcome in outcomes.values())])
             return outcomes.get(child) or outcomes.setdefault(child, self.lowest(child, floor))
 
-        large = self._large_convolutions(traced)
+        large = self._large_convolutions(traced, enough)
         if (holder := large and sole_holder(traced, large)) and self._own(traced) <= solve(holder).level:
             best = self._by_children(traced, solve)
             if best.level > self._at_ends(holder) * _WELL_ABOVE_ITS_ENDS:
                 return best
         tiled = self._by_tiles(traced, enough, solve) if large else None
-        if tiled and has_few_images(large):
+        if tiled and has_few_images(large) and self._settles(traced, tiled):
             return min(best, tiled, key=lambda outcome: outcome.level)
-        return min(self._by_loops(traced, enough, solve), tiled or best, key=lambda outcome: outcome.level)
+        return min(self._by_loops(traced, enough, solve), best, tiled or best, key=lambda outcome: outcome.level)
 
     def _by_loops(self, traced: TracedCall, enough: int, solve: Callable[[TracedCall], Lowered]) -> Lowered:
         best = self._untouched(traced)

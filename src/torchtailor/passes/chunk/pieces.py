@@ -1,7 +1,6 @@
 """Runs a loop: takes each piece of the inputs, and writes each piece of the results into one tensor."""
 
 import abc
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtailor.graph.captured import dense_strides
+from torchtailor.graph.open_sizes import open_dims
 from torchtailor.ops.dimensions import Axis, Combiner
 from torchtailor.passes.chunk.loop import Loop
 from torchtailor.trace.folding import are_ghosts, counted, forget_values
@@ -50,9 +50,9 @@ class Pieces(abc.ABC):
     def turns(self, wholes: Sequence[Tensor]) -> Iterator[tuple[int, int, int]]:
         """Each piece's bounds, and how many pieces it stands for: an estimate runs only those that differ."""
 
-    @functools.cached_property
-    def layouts(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-        return [(tuple(v.shape), tuple(dense_strides(tuple(v.shape), v))) for v in self.examples]
+    def shapes(self, wholes: Sequence[Tensor]) -> list[tuple[int, ...]]:
+        """Return those of the results."""
+        return [tuple(example.shape) for example in self.examples]
 
 
 class Slices(Pieces):
@@ -63,16 +63,32 @@ class Slices(Pieces):
         inputs = [(cutting.reads.index(node), axis) for node, axis in cutting.inputs]
         examples = [node.meta["val"] for node in cutting.outputs]
         super().__init__(body, inputs, cutting.merges, examples, loop.reuse, cutting.is_random)
+        opened = (axis and axis.dim in open_dims(node) for node, axis in cutting.inputs)
+        self._open = next(
+            ((i, axis.dim) for (i, axis), is_open in zip(inputs, opened, strict=True) if axis and is_open),
+            None,
+        )
+        """An input and its dimension, if the size that is cut depends on values."""
+
+    def _size(self, wholes: Sequence[Tensor]) -> int:
+        return wholes[self._open[0]].shape[self._open[1]] if self._open else self.loop.cutting.size
+
+    def shapes(self, wholes: Sequence[Tensor]) -> list[tuple[int, ...]]:
+        pairs = zip(super().shapes(wholes), self.merges, strict=True)
+        size = self._size(wholes)
+        return [
+            m.shape(shape, 0, size) if self._open and isinstance(m, Axis) else shape for shape, m in pairs
+        ]
 
     def turns(self, wholes: Sequence[Tensor]) -> Iterator[tuple[int, int, int]]:
-        size, step = self.loop.cutting.size, self.loop.step
+        size, step = self._size(wholes), self.loop.step
         full, rest = divmod(size, step)
         if self.loop.is_trial and rest:
             yield from ((0, step, 1), ((full - 1) * step, full * step, full))
             return
         weights = dict.fromkeys(range(full), 1) if full < 3 or not are_ghosts(wholes) else self._sample(full)
         yield from ((index * step, (index + 1) * step, times) for index, times in weights.items())
-        if rest:
+        if rest or not size:
             yield full * step, size, 1
 
     def _sample(self, count: int) -> dict[int, int]:
@@ -89,7 +105,7 @@ class Results:
     """A loop's outputs, while they are being filled."""
 
     def __init__(self, pieces: Pieces, wholes: Sequence[Tensor], *, may_reuse: bool = True) -> None:
-        self._pieces, self._merges = pieces, pieces.merges
+        self._pieces, self._merges, self._shapes = pieces, pieces.merges, pieces.shapes(wholes)
         self._spare = {out: wholes[index] for out, index in pieces.reuse.items() if may_reuse}
         self._totals: dict[int, Tensor] = {}
         self._dtypes: dict[int, torch.dtype] = {}
@@ -114,7 +130,8 @@ class Results:
         return [self._totals[index].to(self._dtypes[index]) for index in range(len(self._merges))]
 
     def _allocate(self, index: int, part: Tensor) -> Tensor:
-        shape, strides = self._pieces.layouts[index]
+        shape = self._shapes[index]
+        strides = dense_strides(shape, self._pieces.examples[index])
         dtype = part.dtype if isinstance(self._merges[index], Axis) else accumulator_dtype(part)
         spare = self._spare.get(index)
         if spare is not None and spare.dtype == dtype and _has_layout(spare, shape, strides):

@@ -17,6 +17,7 @@ from torchtailor.passes.chunk.module_calls import CallTree, TracedCall, trace_ca
 from torchtailor.passes.chunk.owners import Owners, is_block, recipe_for
 from torchtailor.passes.chunk.runtime import Chunking
 from torchtailor.passes.chunk.savings import Savings
+from torchtailor.passes.chunk.tiles.owners import TILES_SUFFICE
 from torchtailor.passes.chunk.tiles.training import TrainingTiles
 from torchtailor.passes.progress import Progress
 from torchtailor.passes.transform import Candidate, Stack
@@ -27,7 +28,6 @@ from torchtailor.records.chunk import Recipe, Rewrite
 # Shares of what the step adds to its weights and inputs.
 _WORTH_A_LEVEL = 0.02
 _SMALLEST_PIECE = 0.005
-_TILES_SUFFICE = 0.5  # other loops are not tried if tiles get this far
 _LARGE_PIECE = 1 << 29  # in bytes: it keeps any device busy, however large the step is
 _MOST_LEVELS = 6
 _ONE_LEVEL_SPANS = 1.4
@@ -110,7 +110,7 @@ class Chunker:
 
     def settles(self, tiled: Candidate, limit: int | None) -> bool:
         """Whether other loops are not worth trying, given this plan with tiles."""
-        return tiled.needed <= max(limit or 0, self._owners.tree.levels[0] + self._transient * _TILES_SUFFICE)
+        return tiled.needed <= max(limit or 0, self._owners.tree.levels[0] + self._transient * TILES_SUFFICE)
 
     def _tiled(self, limit: int | None) -> Candidate | None:
         with contextlib.suppress(TraceError):  # the model writes to a tensor that a sweep keeps

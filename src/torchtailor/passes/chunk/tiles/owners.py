@@ -11,6 +11,8 @@ from torchtailor.passes.chunk.module_calls import CallTree, TracedCall
 # A convolution counts if its input or output is this share of what is to be saved.
 _LARGE = 0.05
 _FEW_IMAGES = 4
+TILES_SUFFICE = 0.5
+"""If tiles leave only this share of the memory, other loops are not tried in their place."""
 
 
 class Convolution(NamedTuple):
@@ -30,9 +32,10 @@ def convolutions(tree: CallTree, traced: TracedCall) -> Iterator[Convolution]:
             yield Convolution(index, max(elements * size, facts.counts.workspace), facts.input_shapes[0][0])
 
 
-def large_convolutions(tree: CallTree, traced: TracedCall, rise: int) -> list[Convolution]:
-    """List those that matter to a call which adds `rise` bytes to the step's memory."""
-    return [each for each in convolutions(tree, traced) if each.nbytes >= _LARGE * rise]
+def large_convolutions(tree: CallTree, traced: TracedCall, rise: int, target: int) -> list[Convolution]:
+    """List those that matter to a call which adds `rise` bytes, if any is above `target`."""
+    found = [each for each in convolutions(tree, traced) if each.nbytes >= _LARGE * rise]
+    return found if any(tree.levels[tree.trace.ops[each.op].events] > target for each in found) else []
 
 
 def has_few_images(found: list[Convolution]) -> bool:

@@ -178,11 +178,8 @@ class Steps:
 
     def _add_dropout(self, node: Node, position: int, cut: Cut, shape: tuple[int, ...]) -> None:
         """The mask is drawn whole, at a byte for each entry, so that a row is dropped alike in every tile."""
-        rate, axis, example = (
-            call_of(node)["p"],
-            cut.inputs[0],
-            torch.empty(shape, dtype=torch.bool, device="meta"),
-        )  # type: ignore[index]
+        rate: Any = node.args[1]
+        axis, example = cut.inputs[0], torch.empty(shape, dtype=torch.bool, device="meta")
         draw = functools.partial(_mask, shape, rate, self._site.device)
         after = tuple(each for each in self._after(node) if not each.merge)
         mask = self._acting[node] = self._add(Step(_part(node, "mask", example), position, (), after, draw))

@@ -92,8 +92,9 @@ class _Tiles(Pieces):
         bounds = self._streamed(stops, step) if streams else self._overlapped(stops)
         self._tabulate(*bounds)
         inputs = list({s: None for each in self._sources.values() for s in each if isinstance(s, tuple)})
+        self._program = self._generated(inputs)
         super().__init__(
-            functools.partial(self._with_state, self._generated(inputs), {}),
+            self._alone,
             [(sweep.reads.index(whole), self._input_axis(whole, dim)) for whole, dim in inputs],
             [self._merge(target, *bounds[2][target]) for target in sweep.targets],
             [target.example for target in sweep.targets],
@@ -176,7 +177,7 @@ class _Tiles(Pieces):
                 _unit(step),
                 ends[step] > starts[step],
             )
-            first, last = own.get(step, (low, low)) if step in own else (low // unit, low // unit)
+            first, last = own.get(step, (0, 0))
             holds = np.append(high[:-1] - low[1:], 0) * self._streams
             columns = [
                 starts[step] * unit - low,
@@ -218,9 +219,9 @@ class _Tiles(Pieces):
         statements += [Statement((t, "own"), self._own, (t, Ref("tile"), Ref(t))) for t in self._targets]
         return generate(["tails", "tile", *inputs], statements, [(t, "own") for t in self._targets])
 
-    @staticmethod
-    def _with_state(program: Any, tails: dict[Step, Tensor], tile: int, _: int, *pieces: Tensor) -> Any:
-        return program(tails, tile, *pieces)
+    def _alone(self, tile: int, _: int, *pieces: Tensor) -> Any:
+        """Compute a tile that overlaps its neighbours, and so needs nothing of theirs."""
+        return self._program({}, tile, *pieces)
 
     def _rows(self, step: Step, tile: int, tails: dict[Step, Tensor], *operands: Tensor) -> Tensor | None:
         """Compute a step's new rows, and return them after those that it holds."""
@@ -255,12 +256,11 @@ class _Tiles(Pieces):
 
     def run(self, wholes: Sequence[Tensor]) -> list[Tensor]:
         results, tails, expected = Results(self, wholes), dict[Step, Tensor](), 0
-        program = self.body.args[0]  # type: ignore[attr-defined]
         for tile, following, times in self.turns(wholes):
             if tile != expected:
                 self._skip_to(tile, tails, wholes[0])
             with counted(times):
-                results.add(program(tails, tile, *self.take(wholes, tile, following)), tile, following)
+                results.add(self._program(tails, tile, *self.take(wholes, tile, following)), tile, following)
             expected = following
         return results.finish()
 
