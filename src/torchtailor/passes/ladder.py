@@ -65,6 +65,10 @@ class Ladder:
     def may_keep(self, limit: int) -> bool:
         return any(each.later.may_keep(limit) for each in self._promising(limit))
 
+    def is_needed(self, limit: int | None) -> bool:
+        """Return whether the later passes are not forecast to keep the limit by themselves."""
+        return limit is None or self._unused.later.forecast(limit).peak > limit
+
     def trade_offs(self, chosen: Candidate) -> list[TradeOff]:
         return [point for each in self._tried.values() for point in each.later.trade_offs(chosen)]
 

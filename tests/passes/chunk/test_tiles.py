@@ -61,7 +61,9 @@ def trained(model, x):
     return output, gradients, [each.clone() for each in model.buffers()]
 
 
-@pytest.mark.parametrize("model", [lambda: edsr(16, 2), lambda: vdsr(16, 6)], ids=["edsr", "vdsr"])
+@pytest.mark.parametrize(
+    "model", [pytest.param(lambda: edsr(16, 2), marks=slow), lambda: vdsr(16, 6)], ids=["edsr", "vdsr"]
+)
 def test_a_network_without_norms_reaches_a_tenth_and_computes_no_row_twice(model):
     model = model()
     plan = checked_plan(model, (torch.randn(1, model[0].in_channels, 331, 97),), budget=0.1)
@@ -189,6 +191,22 @@ def test_a_mean_over_as_many_rows_as_a_mask_selects():
     fitted = tt.chunk(model, x, budget="min").apply(model)
     for each in (x, x - 1, x.abs()):
         assert_same_outputs(fitted, model, (each,))
+
+
+@slow
+def test_a_frozen_encoder_in_a_training_step():
+    def forward(self, x):
+        with torch.no_grad():
+            latents = self.vae.encode(x).latent_dist.mean
+        return self.head(latents)
+
+    model, x = (
+        Function(forward, vae=vae((32, 32, 32), 1, 8), head=nn.Conv2d(4, 4, 3)),
+        torch.randn(1, 3, 200, 168),
+    )
+    model.vae.requires_grad_(False)
+    plan = tt.fit(model, x, budget=share_of(0.45, model, x, train=True), train=True)
+    assert sweeps_of(plan) and plan.verify(model, x).peak <= plan.budget
 
 
 @slow

@@ -97,13 +97,13 @@ class ModuleGraph(CapturedGraph):
         self.key, self.calls = key, tuple(calls)
         self.result_dtypes: ResultDtypes = {}
         self._handles = handle_places(exported)
-        self.barriers.update(self.fx.find_nodes(op="call_function", target=marker()))
         # Saved plans hold the digest of the graph as it was exported. Effects are cached while the calls are
         # still markers, which the analysis takes for pure ops.
         operator.attrgetter("digest")(self)
         bound_sizes(self.fx)
         stop_borrowing(self.fx, key.device)
         operator.attrgetter("effects")(self)
+        self.barriers.update(self.fx.find_nodes(op="call_function", target=marker()))
         _call_children(self.fx)
 
     @property

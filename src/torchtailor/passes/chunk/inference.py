@@ -54,7 +54,7 @@ class InferencePlanner:
     def __init__(self, owners: Owners) -> None:
         self.owners, self._levels = owners, owners.tree.levels
         self._searches: dict[ModuleGraph, LoopSearch] = {}
-        self._tile_searches: dict[str, TileSearch] = {}
+        self._tile_searches: dict[ModuleGraph, TileSearch] = {}
         self._solved: dict[tuple[str, bool], list[_Solved]] = defaultdict(list)
         self.within = functools.cache(self._within)
 
@@ -126,7 +126,9 @@ class InferencePlanner:
         tiled = self._by_tiles(traced, enough, solve) if large else None
         if tiled and has_few_images(large) and self._settles(traced, tiled):
             return min(best, tiled, key=lambda outcome: outcome.level)
-        return min(self._by_loops(traced, enough, solve), best, tiled or best, key=lambda outcome: outcome.level)
+        return min(
+            self._by_loops(traced, enough, solve), best, tiled or best, key=lambda outcome: outcome.level
+        )
 
     def _by_loops(self, traced: TracedCall, enough: int, solve: Callable[[TracedCall], Lowered]) -> Lowered:
         best = self._untouched(traced)
@@ -230,7 +232,7 @@ class InferencePlanner:
         self, meter: Meter, captured: ModuleGraph, entry: int, allowance: int, scratch: dict[Node, int]
     ) -> _Solved:
         """Tiles first, and then loops around whatever else is still too high."""
-        search = self._tile_searches.setdefault(captured.digest, TileSearch(captured, train=False))
+        search = self._tile_searches.setdefault(captured, TileSearch(captured, train=False))
         found = search.solve(meter, allowance, scratch)
         if found is None:
             return _Solved(allowance, (), LoopSolution(sys.maxsize, (), ()), ())

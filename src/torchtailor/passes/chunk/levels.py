@@ -25,7 +25,12 @@ def chunk_pass(base: Base, only: Collection[str] | None) -> Pass:
     step = base.sample.step
     if only is not None and not only:
         return base.next_pass()
-    return Ladder(base, _Levels(base, only)) if step.train else Inference(step, base.progress, base.stack)
+    if not step.train:
+        return Inference(step, base.progress, base.stack)
+    levels = _Levels(base, only)
+    # Tiles compute at least as much again as checkpoints do, so they are for what those cannot reach.
+    ladder: Ladder = Ladder(base, lambda limit: levels(limit, may_tile=ladder.is_needed(limit)))
+    return ladder
 
 
 class _Levels:
@@ -38,8 +43,8 @@ class _Levels:
         self._known: list[Rewrites] = []
         self._pieces: set[int] = set()
 
-    def __call__(self, limit: int | None) -> Iterator[Level]:
-        if tiled := self._tiled(limit):
+    def __call__(self, limit: int | None, *, may_tile: bool) -> Iterator[Level]:
+        if may_tile and (tiled := self._tiled(limit)):
             yield Level(tiled.stack[Chunking], tiled.stack[Chunking])
             if self._chunker.settles(tiled, limit):
                 return

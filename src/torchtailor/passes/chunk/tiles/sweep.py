@@ -177,7 +177,7 @@ class _Tiles(Pieces):
                 _unit(step),
                 ends[step] > starts[step],
             )
-            first, last = own.get(step, (0, 0))
+            first, last = own.get(step, (0 * low, 0 * low))
             holds = np.append(high[:-1] - low[1:], 0) * self._streams
             columns = [
                 starts[step] * unit - low,

@@ -25,7 +25,7 @@ class TrainingTiles:
     def __init__(self, owners: Owners, only: Collection[str] | None) -> None:
         self._owners, self._only, self._tree = owners, only, owners.tree
         self._transient = max(self._tree.levels) - self._tree.levels[0]
-        self._searches: dict[str, TileSearch] = {}
+        self._searches: dict[ModuleGraph, TileSearch] = {}
         self._solve = functools.cache(self._solution)
         found = list(convolutions(self._tree, self._tree.root))
         is_worth = sum(each.nbytes for each in found) >= _WORTH_TILING * self._transient
@@ -53,29 +53,41 @@ class TrainingTiles:
 
     def within(self, room: int) -> tuple[Rewrites, int]:
         """Return rewrites that are forecast to add at most `room` bytes, and that forecast."""
-        rises = {traced: max(self._owners.rise(traced), 1) for traced in self._graphs}
-        # What one call saves for backward is still there while the next one runs.
-        others = max(self._held_by_others, 0)
-        share, recipes, level = max(room - others, 0) / sum(rises.values()), {}, others
+        levels, recipes = self._tree.levels, {}
+        # What a call saves for backward is still there while the next one runs, so they share the room.
+        rises = {traced: max(self._owners.rise(traced), 1) for traced in self._graphs if traced.modes.train}
+        saved = sum(levels[traced.events.stop] - levels[traced.events.start] for traced in rises)
+        level = max(levels[max((t.events.stop for t in rises), default=0)] - levels[0] - saved, 0)
+        share, frozen = max(room - level, 0) / max(sum(rises.values()), 1), 0
         for traced, captured in self._graphs.items():
-            allowance = int(share * rises[traced])
+            earlier = [t for t in rises if t.events.stop <= traced.events.start]
+            entry = levels[traced.events.start] - levels[0]
+            entry -= sum(
+                max(levels[t.events.stop] - levels[t.events.start] - int(share * rises[t]), 0)
+                for t in earlier
+            )
+            allowance = int(share * rises[traced]) if traced in rises else max(room - entry, 0)
+            if allowance >= self._owners.rise(traced) and traced not in rises:
+                continue
             if solution := self._solve(captured, allowance):
-                level += solution.level
-                details = {"tiles": solution.tiles, "listing": tile_listing(solution.lengths), "threshold": 1}
-                recipes[traced] = recipe_for(traced, captured, max(allowance, solution.level), **details)
-        return self._owners.rewrites(recipes), level
-
-    @property
-    def _held_by_others(self) -> int:
-        levels = self._tree.levels
-        last = max(traced.events.stop for traced in self._graphs)
-        own = sum(levels[traced.events.stop] - levels[traced.events.start] for traced in self._graphs)
-        return levels[last] - levels[0] - own
+                if traced in rises:
+                    level += solution.level
+                else:
+                    frozen = max(frozen, entry + solution.level)
+                recipes[traced] = recipe_for(
+                    traced,
+                    captured,
+                    max(allowance, solution.level),
+                    tiles=solution.tiles,
+                    listing=tile_listing(solution.lengths),
+                    threshold=int(traced.modes.train),
+                )
+        return self._owners.rewrites(recipes), max(level, frozen)
 
     def _solution(self, captured: ModuleGraph, allowance: int) -> TileSolution | None:
-        search = self._searches.setdefault(captured.digest, TileSearch(captured, train=True))
-        device, autocast = self._tree.trace.device, captured.key.modes.autocast
-        return search.solve_on(device, autocast, allowance)
+        modes = captured.key.modes
+        search = self._searches.setdefault(captured, TileSearch(captured, train=modes.train))
+        return search.solve_on(self._tree.trace.device, modes.autocast, allowance)
 
     @functools.cached_property
     def _graphs(self) -> dict[TracedCall, ModuleGraph]:
@@ -86,10 +98,12 @@ class TrainingTiles:
         found = [c for c in convolutions(self._tree, traced) if c.nbytes >= _NEGLIGIBLE * self._transient]
         if not found or not traced.children or traced.path in self._tree.trace.differentiated_twice:
             return
-        holder = sole_holder(traced, found)
-        is_allowed = traced.modes.train and (self._only is None or traced.path in self._only)
-        is_needed = not holder or self._owners.rise(holder) < (1 - _WORTH_TILING) * self._owners.rise(traced)
-        captured = self._owners.graph(traced) if is_allowed and (is_needed or not holder.children) else None  # type: ignore[union-attr]
+        holder, rise = sole_holder(traced, found), self._owners.rise
+        is_allowed = self._only is None or traced.path in self._only
+        is_needed = not (holder and holder.children) or rise(holder) < (1 - _WORTH_TILING) * rise(traced)
+        # No sweep could enter the part that runs under `no_grad`, as a frozen encoder does.
+        is_mixed = any(each.modes != traced.modes and each.ops for each in traced.children)
+        captured = self._owners.graph(traced) if is_allowed and is_needed and not is_mixed else None
         if captured and any(captured.propagator.tile_cuts(node) for node in captured.nodes):
             yield traced, captured
         else:
