@@ -81,8 +81,9 @@ class Inference:
         relaxed = self._planner.within(self._root, target)
         found = self._check(relaxed if relaxed.level <= target else floor)
         if found.trace.seconds > _MUCH_SLOWER * self.before.trace.seconds:
-            spare = int((found.needed - self._owners.tree.levels[0]) * _SLACK_FOR_SPEED)
-            roomier = self._within(found.needed + spare)
+            target += int((target - self._owners.tree.levels[0]) * _SLACK_FOR_SPEED)
+            relaxed = self._planner.within(self._root, target)
+            roomier = self._check(relaxed) if relaxed.level <= target else None
             if roomier and found.trace.seconds > _MUCH_SLOWER * roomier.trace.seconds:
                 found = roomier
         return found if found.needed < self.before.needed else self.before
