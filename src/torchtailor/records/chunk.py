@@ -61,7 +61,7 @@ class Tiles:
     regions: tuple[Region, ...]
     """The sweeps over the tiles, in order. A place's `seed` and `last` make the first and last result."""
     orders: tuple[tuple[int, tuple[int, ...]], ...] = ()
-    """The ops whose results lie otherwise in memory than their graph says, with their dimensions' order."""
+    """For each op whose result a sweep reads or makes: its position, and its dimensions' order in memory."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,7 +54,7 @@ class InferencePlanner:
     def __init__(self, owners: Owners) -> None:
         self.owners, self._levels = owners, owners.tree.levels
         self._searches: dict[ModuleGraph, LoopSearch] = {}
-        self._tile_searches: dict[ModuleGraph, TileSearch] = {}
+        self._tile_searches: dict[tuple[ModuleGraph, tuple[int, ...]], TileSearch] = {}
         self._solved: dict[tuple[str, bool], list[_Solved]] = defaultdict(list)
         self.within = functools.cache(self._within)
 
@@ -232,7 +232,8 @@ class InferencePlanner:
         self, meter: Meter, captured: ModuleGraph, entry: int, allowance: int, scratch: dict[Node, int]
     ) -> _Solved:
         """Tiles first, and then loops around whatever else is still too high."""
-        search = self._tile_searches.setdefault(captured, TileSearch(captured, train=False))
+        key = captured, tuple(scratch.values())
+        search = self._tile_searches.setdefault(key, TileSearch(captured, train=False))
         found = search.solve(meter, allowance, scratch)
         if found is None:
             return _Solved(allowance, (), LoopSolution(sys.maxsize, (), ()), ())

@@ -69,7 +69,7 @@ class TileSearch:
     def solve(self, meter: Meter, allowance: int, given: Mapping[Node, int]) -> TileSolution | None:
         """Return the fastest tiles within `allowance`, or else the smallest; `None` if nothing can be tiled.
 
-        `given` has the scratch of calls of submodules.
+        `given` has the scratch of calls of submodules, which must be the same each time.
         """
         self._meter = meter
         if self._starts is None:
@@ -142,7 +142,7 @@ class TileSearch:
         if not (cuts := self._cuts()):
             return []
         costs, strides = meter.in_order(graph)
-        orders = _other_orders(graph, strides)
+        orders = _orders(graph, strides)
         scratch = {node: cost.scratch for node, cost in costs.items()} | dict(given)
         prices = Prices(meter.device, costs, scratch, meter.saved(graph) if self._train else None, cuts)
         self._plain_seconds = sum(cost.seconds for cost in costs.values()) * (3 if self._train else 1)
@@ -231,17 +231,15 @@ def _forward_and_backward(sweep: Sweep, run: Tiled, *wholes: Tensor) -> object:
     return torch.autograd.grad(results, leaves, seeds, allow_unused=True) if results else None
 
 
-def _other_orders(graph: CapturedGraph, strides: Mapping[Node, Sequence[int]]) -> dict[int, tuple[int, ...]]:
-    """Map the positions of the nodes whose example values have the wrong layout to the right one."""
+def _orders(graph: CapturedGraph, strides: Mapping[Node, Sequence[int]]) -> dict[int, tuple[int, ...]]:
+    """Map each node's position to the order of its dimensions in memory, innermost first."""
     found = {}
     for position, node in enumerate(graph.nodes):
         if node in strides and node not in graph.barriers and all(strides[node]):
-            value = node.meta["val"]
-            orders = order_of(value.shape, strides[node]), order_of(value.shape, value.stride())
-            if len({tuple(dim for dim in order if value.shape[dim] > 1) for order in orders}) > 1:
-                # A batch of one may have any stride, and kernels tell layouts apart by it.
-                batch = (0,) * (len(value) == 1)
-                found[position] = (*(dim for dim in orders[0] if dim not in batch), *batch)
+            shape = node.meta["val"].shape
+            # A batch of one may have any stride, and kernels tell layouts apart by it.
+            batch = (0,) * (shape[:1] == (1,))
+            found[position] = (*(dim for dim in order_of(shape, strides[node]) if dim not in batch), *batch)
     return found
 
 

@@ -46,7 +46,7 @@ class Step:
     size: int = 0
     """The range that its tiles cover."""
     relaid: Tensor | None = None
-    """An example value with the layout that its kernel gives, if the node's has another."""
+    """An example value with the layout that its kernel gives, which the node's need not have."""
 
     @property
     def example(self) -> Tensor:
