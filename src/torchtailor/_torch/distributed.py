@@ -168,6 +168,16 @@ def _fsdp_states(model: nn.Module) -> list[Any]:
     return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
 
 
+def sharding_for_rank_0() -> contextlib.AbstractContextManager[None]:
+    """`fully_shard` makes a view of every rank's piece of a weight, and uses only its own and the first."""
+
+    def first_pieces(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
+        return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // num_chunks))] * num_chunks
+
+    module = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param"]
+    return replaced(module, "_chunk_with_empty", first_pieces)
+
+
 def forget_fsdp(module: nn.Module) -> None:
     """Drop what torch has noted of a module under `fully_shard`, outside the module itself."""
     sys.modules["torch.distributed._composable_state"]._module_state_mapping.pop(module, None)

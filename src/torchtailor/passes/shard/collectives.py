@@ -117,6 +117,8 @@ def _exchange(received: Tensor, sent: list[Tensor], kind: CollectiveKind, group:
     is_exchange = kind == "all-to-all" or (kind == "reduce-scatter" and on_cpu)
     if is_exchange or kind == "all-gather":
         flat = [buffer.view(torch.uint8) for buffer in flat]  # backends lack some dtypes
+    elif received.is_complex():  # NCCL has no such dtype, and a sum needs none
+        flat = [buffer.view(buffer.dtype.to_real()) for buffer in flat]
     try:
         _function("all-to-all" if is_exchange else kind)(*flat, group=group_named(group))
     except BaseException:

@@ -11,7 +11,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtailor._torch import checks
-from torchtailor._torch.distributed import elementwise_on_shards, fsdp_layout, imagined_mesh
+from torchtailor._torch.distributed import (
+    elementwise_on_shards,
+    fsdp_layout,
+    imagined_mesh,
+    sharding_for_rank_0,
+)
 from torchtailor.errors import InputError, TraceError
 from torchtailor.hardware.links import Network
 from torchtailor.profiling.ghost_step import trace_step
@@ -25,6 +30,8 @@ from torchtailor.records.parallel import Degrees
 from torchtailor.report.tree import any_layer
 from torchtailor.state.replicas import require_replicable
 from torchtailor.trace.world import World
+
+_NOTABLY_WHOLE = 0.1
 
 
 def as_wrapped(step: Step, network: Network) -> Step:
@@ -78,7 +85,7 @@ def trace_under(step: Step, degrees: Degrees, network: Network, styles: Mapping[
             inner = {
                 name.removeprefix(prefix): style for name, style in styles.items() if name.startswith(prefix)
             }
-            with elementwise_on_shards():
+            with elementwise_on_shards(), sharding_for_rank_0():
                 distribute(module, degrees, mesh, inner, step.autocast)
             if (
                 uses_ddp(degrees)
@@ -91,6 +98,11 @@ def trace_under(step: Step, degrees: Degrees, network: Network, styles: Mapping[
     trace.step = dataclasses.replace(trace.step, model=type(step.model).__name__)
     trace.modules = describe_modules(step.model)
     trace.assumptions += assumptions
+    cut = sum(trace.modules[name].params for name in styles if name in trace.modules)
+    if degrees.tp > 1 and (share := 1 - cut / max(trace.modules[""].params, 1)) > _NOTABLY_WHOLE:
+        trace.assumptions.append(
+            f"Tensor parallelism cuts only linear layers, and leaves {share:.0%} of the weights."
+        )
     return trace
 
 

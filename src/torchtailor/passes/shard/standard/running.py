@@ -152,7 +152,7 @@ class _SizeWarning:
             parts = f"{self._calls} micro-batches of " * (self._calls > 1)
             warnings.warn(
                 "This call is larger than was planned, so it may exceed the budget. Each replica passes "
-                f"its own share of the batch, as {parts}{self._rows} rows.",
+                f"its own share of the batch: {parts}{self._rows} of its rows.",
                 stacklevel=2,
             )
 
