@@ -118,3 +118,10 @@ def test_autocast():
     model, x = mlp().eval(), torch.randn(999, 8)
     budget = share_of(0.3, model, x, autocast=torch.bfloat16)
     assert tt.chunk(model, x, budget=budget, autocast=torch.bfloat16).verify(model, x).peak <= budget
+
+
+def test_a_gpus_workspaces_do_not_hide_which_module_needs_the_memory():
+    narrow = [nn.Linear(64, 64) for _ in range(20)]
+    model, x = nn.Sequential(*narrow, mlp(64, 8192), *narrow).eval(), torch.empty(65536, 64, device="meta")
+    plan = tt.chunk(model, x, budget=share_of(0.2, model, x, device="h100"), device="h100")
+    assert [each.modules for each in plan.rewrites] == [("20",)]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -86,7 +87,21 @@ def trace_calls(step: Step, *, loss_only: tuple[str, ...] = ()) -> CallTree:
         if ledger is trace.ledger and traced.module is step.model
     )
     root = next(roots, TracedCall("", step.model, None, Modes(step.train, step.autocast), b"", *whole))
+    if trace.device.backend == "cuda" and root.arguments:
+        _follow_workspaces(root, trace, watcher.marks[id(trace.ledger)])
     return CallTree(root, trace, trace.ledger.levels(), step.is_function)
+
+
+def _follow_workspaces(root: TracedCall, trace: Trace, marks: dict[int, int]) -> None:
+    """cuBLAS's workspaces are booked once the step has run, as pairs of events that move the later ones."""
+
+    def moved(events: int, ops: int) -> int:
+        shift = trace.ops[ops - 1].events - marks[ops] if ops in marks and ops <= len(trace.ops) else 0
+        return events + shift + shift % 2 if shift > 0 else events
+
+    for traced in root.walk():
+        events, ops = traced.events, traced.ops
+        traced.events = range(moved(events.start, ops.start), moved(events.stop, ops.stop))
 
 
 def trace_forward(module: nn.Module, args: Any, kwargs: Any, modes: Modes, device: Device) -> CallTree:
@@ -119,6 +134,8 @@ class _CallRecorder:
     def __init__(self, entries: tuple[str, ...]) -> None:
         self._entries = entries
         self.roots: list[tuple[Any, TracedCall]] = []
+        self.marks: dict[int, dict[int, int]] = defaultdict(dict)
+        """By ledger and by number of ops: the `events` of the last op, as they were at the time."""
         self._stack: list[tuple[TracedCall, Flat]] = []
 
     def watch(self, module: nn.Module, path: str, original: nn.Module) -> None:
@@ -155,7 +172,7 @@ class _CallRecorder:
 
     def _enter(self, path: str, original: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> int:
         recorder: Any = current_handler()
-        flat, (events, ops) = flatten_call(args, kwargs), _position()
+        flat, (events, ops) = flatten_call(args, kwargs), self._position()
         flags = bytes(each.training for each in module.modules())
         traced = TracedCall(
             path, original, Outline.of(flat), modes_now("cpu"), flags, range(events, 0), range(ops, 0)
@@ -169,14 +186,15 @@ class _CallRecorder:
         return len(self._stack) - 1
 
     def _exit(self, depth: int, output: Any) -> None:
-        (traced, flat), (events, ops) = self._stack[depth], _position()
+        (traced, flat), (events, ops) = self._stack[depth], self._position()
         traced.events, traced.ops = range(traced.events.start, events), range(traced.ops.start, ops)
         traced.result = Outline.of(flatten(output, flat.tensors, flat.objects), skip=len(flat.tensors))
         traced.output_shapes = output_shapes(output)
         specs = traced.result.specs if traced.result else ()
         traced.result_bytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
-
-def _position() -> tuple[int, int]:
-    recorder: Any = current_handler()
-    return len(recorder.ledger.events), len(recorder.ops)
+    def _position(self) -> tuple[int, int]:
+        recorder: Any = current_handler()
+        if recorder.ops:
+            self.marks[id(recorder.ledger)][len(recorder.ops)] = recorder.ops[-1].events
+        return len(recorder.ledger.events), len(recorder.ops)
