@@ -154,9 +154,10 @@ def planning():
 
 def ranking():
     """Tiles against the loops over channels that the search finds without them."""
-    for dtype, size in ((torch.float32, 96), (torch.bfloat16, 56)):
+    for dtype, size in ((torch.float32, 72), (torch.bfloat16, 48)):
         model, x = models.vae((64, 128), 1).decoder.to(dtype), torch.randn(1, 4, size, size, dtype=dtype)
-        plans = {"tiles 0.4": planned(tt.chunk, 0.4, model, x)}
+        model.mid_block.attentions[0] = None
+        plans = {"tiles 0.6": planned(tt.chunk, 0.6, model, x)}
         with mock.patch.object(inference, "large_convolutions", return_value=[]):
             plans["channels min"] = planned(tt.chunk, "min", model, x)
         variants = {"": model} | {name: plan.apply(model) for name, plan in plans.items()}
