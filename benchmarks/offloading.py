@@ -1,8 +1,8 @@
-"""Offloading to disk on a CPU, beside accelerate's and diffusers', and beside training without it. Linux only.
+"""Offloading to disk on a CPU, beside accelerate's and diffusers', and beside training without it.
 
     python benchmarks/offloading.py [CASE ...] [--rounds N] [--threads N]
 
-Each contender has a process of its own, and they take turns. Memory is the rise of that process's resident
+Linux only. Each contender has a process of its own, and they take turns. Memory is the rise of its resident
 memory since before it had the model, at its highest in a round. The files stay in the system's cache.
 Exits with 1 if a peer is faster at inference.
 """

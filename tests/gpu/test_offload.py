@@ -9,6 +9,7 @@ from torch import nn
 import torchtailor as tt
 from support.gpu import needs_gpu
 from support.offloading import train, weight_bytes
+from torchtailor._torch.storage import is_offloaded
 
 pytestmark = needs_gpu
 
@@ -55,6 +56,7 @@ def test_a_kernel_reads_and_writes_a_weight_that_rests_on_the_host():
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(16))).cuda().eval()
     x, before = torch.randn(8, 2048, device="cuda"), model[3].weight.detach().clone()
     fitted = tt.fit(model, x, budget="min", offload="host").apply(model)
+    assert is_offloaded(model[3].weight.untyped_storage())
     with torch.no_grad():
         model[3].weight.mul_(2)
         assert torch.equal(model[3].weight.cpu(), 2 * before.cpu())

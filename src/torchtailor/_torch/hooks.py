@@ -47,8 +47,27 @@ def drop_hooks(module: nn.Module) -> None:
 
 def step_without_hooks(optimizer: Any, **options: Any) -> Any:
     """Take an optimizer's own step, without its hooks and a scheduler's count of calls."""
-    step = type(optimizer).step
-    return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **options)
+    step, names = type(optimizer).step, ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    tables = {name: vars(optimizer)[name] for name in names}
+    vars(optimizer).update({name: {} for name in names})  # a subclass's `super().step()` would run them
+    try:
+        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **options)
+    finally:
+        vars(optimizer).update(tables)
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Return whether an optimizer has torch's hooks, and nobody but a scheduler has replaced its `step`."""
+    step = vars(optimizer).get("step")
+    is_schedulers = (
+        hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    )
+    is_own = step is None or is_schedulers or getattr(step, "__func__", None) is type(optimizer).step
+    return is_own and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def is_inside_ddp() -> bool:
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
 
 
 def optimizer_settings(optimizer: Any) -> dict[str, Any]:

@@ -121,6 +121,11 @@ class Watcher(Protocol):
     def compiled(self, function: Any, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[None]: ...
 
 
+def is_profiling() -> bool:
+    """Whether torch's own profiler is recording this thread."""
+    return _C._autograd._profiler_enabled()
+
+
 def current_watcher() -> Watcher | None:
     handler: Any = current_handler()
     return handler if hasattr(handler, "resized") else None

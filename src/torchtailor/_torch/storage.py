@@ -9,6 +9,8 @@ from torch import _C, Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torchtailor._torch.selfcheck import unsupported
+
 Subclass = TypeVar("Subclass", bound=Tensor)
 
 _CAN_SEAL = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
@@ -106,11 +108,16 @@ def swap_data(storage: UntypedStorage, other: UntypedStorage) -> None:
 def storage_at(address: int | None, device: torch.device, nbytes: int, otherwise: str = "") -> UntypedStorage:
     """A storage on memory that the caller keeps alive. Without an address, reading it raises `otherwise`."""
     storage: UntypedStorage = _C._construct_storage_from_data_pointer(address or 0, device, nbytes)  # type: ignore[assignment]
-    if address is None and _CAN_SEAL:
-        _C._set_storage_data_ptr_access_error_msg(storage._cdata, otherwise)
-    elif address is None:
-        _forbid_reading(storage)
+    if address is None:
+        seal(storage, otherwise)
     return storage
+
+
+def seal(storage: UntypedStorage, message: str) -> None:
+    """Make every use of a storage without data raise this."""
+    if not _CAN_SEAL:
+        raise unsupported("offload from a GPU to disk", "a kernel would follow a null pointer, and not raise")
+    _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
 def is_offloaded(storage: UntypedStorage) -> bool:

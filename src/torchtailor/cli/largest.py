@@ -98,6 +98,7 @@ def largest_plan(
     @functools.cache
     def outlook(size: int) -> bool | None:
         """`None` for a size that does not run, as with batch norm on one row or beyond the last position."""
+        tell(f"Trying --{name} {size}.")
         quiet = contextlib.redirect_stderr(io.StringIO())
         with contextlib.suppress(TraceError, InputError), quiet, sized(size).step() as step:
             return step.run(may_fit, **keywords)
@@ -106,6 +107,7 @@ def largest_plan(
     with foreign_output_to_stderr():
         start = next((size for size in _FIRST_SIZES[name] if outlook(size)), None)
         size = largest_accepted(lambda size: bool(outlook(size)), start) if start else _FIRST_SIZES[name][-1]
+    step = max(size // _BACK_OFF, 1)
     while True:  # a forecast may be a little too hopeful
         try:
             plan = plan_for(sized(size))
@@ -115,4 +117,4 @@ def largest_plan(
         except BudgetError:
             if not start or size == 1:
                 raise
-        size -= max(size // _BACK_OFF, 1)
+        size, step = max(size - step, 1), 2 * step

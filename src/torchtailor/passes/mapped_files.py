@@ -14,7 +14,6 @@ import weakref
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,8 +22,8 @@ PAGES_ON_DEMAND = sys.platform == "linux"
 
 _SMALLEST_FILE = 1 << 30  # it is sparse, and each takes two descriptors
 # Linux's numbers, which `mmap` does not have.
-_MAP_NORESERVE, _POPULATE_READ, _POPULATE_WRITE = 0x4000, 22, 23
-_IN_MEMORY, _IN_SWAP, _OF_A_FILE = 1 << 63, 1 << 62, 1 << 61
+_MAP_FIXED, _MAP_NORESERVE, _POPULATE_READ, _POPULATE_WRITE = 0x10, 0x4000, 22, 23
+_IN_MEMORY, _IN_SWAP, _OF_A_FILE = 0x80, 0x40, 0x20  # in the highest byte of a page's entry
 
 
 class MappedFile:
@@ -39,6 +38,23 @@ class MappedFile:
                 file.fileno(), 0, access=mmap.ACCESS_COPY if is_private else mmap.ACCESS_WRITE
             )
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self._stamp = self._current_stamp() if is_private else None
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def has_changed(self) -> bool:
+        """Return whether somebody has written to a user's file since it was opened."""
+        return self._stamp is not None and self._stamp != self._current_stamp()
+
+    def make_private(self) -> None:
+        """Keep this process's writes from the file, at the same addresses."""
+        size, flags = ctypes.c_size_t(len(self.memory)), mmap.MAP_PRIVATE | _MAP_FIXED
+        flags |= _MAP_NORESERVE * PAGES_ON_DEMAND
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        _libc().mmap(ctypes.c_void_p(self.address), size, access, flags, self.file.fileno(), ctypes.c_long(0))
+        self.is_private = True
 
 
 class Extent:
@@ -57,9 +73,14 @@ class Extent:
     def transfer(self, method: str, address: int) -> None:
         """Call the file's `write` or `readinto`, on the one thread that does so."""
         rest, file = memoryview((ctypes.c_char * self.nbytes).from_address(address)), self.file.file
-        file.seek(self.offset)
         while rest:
-            if not (count := getattr(file, method)(rest)):
+            offset = self.offset + self.nbytes - len(rest)
+            if hasattr(os, "fork"):  # a child shares the file's position
+                count = (os.pwritev if method == "write" else os.preadv)(file.fileno(), [rest], offset)
+            else:
+                file.seek(offset)
+                count = getattr(file, method)(rest)
+            if not count:
                 raise OSError("the file has become shorter")
             rest = rest[count:]
 
@@ -85,8 +106,9 @@ class Extent:
             return False
         first, last = self.address // mmap.PAGESIZE, (self.address + self.nbytes - 1) // mmap.PAGESIZE
         with contextlib.suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-            pages = np.frombuffer(os.pread(table.fileno(), 8 * (last + 1 - first), 8 * first), np.uint64)
-            return bool(((pages & (_IN_MEMORY | _IN_SWAP) != 0) & (pages & _OF_A_FILE == 0)).any())
+            entries = os.pread(table.fileno(), 8 * (last + 1 - first), 8 * first)
+            flags = set(entries[7 if sys.byteorder == "little" else 0 :: 8])
+            return any(each & (_IN_MEMORY | _IN_SWAP) and not each & _OF_A_FILE for each in flags)
         return True
 
 
@@ -136,6 +158,8 @@ class Scratch:
         raw.truncate(size)
         file = MappedFile(raw, self._folder or tempfile.gettempdir(), is_private=False)
         self.taken[file] = []
+        if hasattr(os, "register_at_fork"):  # or a child's writes to its weights would reach its parent's
+            os.register_at_fork(after_in_child=file.make_private)
         return file
 
 

@@ -77,6 +77,7 @@ def stored_tensors(
                 f"In the checkpoint {path}, {name!r} is quantised ({theirs}), and the model's is not."
             )
     names = {key: name for name, key in keys.items()}
+    _require_ties(model, {name: stored[key] for name, key in renamed.items()}, path)
     for convert, made in zip(conversions, blanks, strict=True):
         if names.keys() & made:
             used: list[Stored] = []
@@ -85,6 +86,23 @@ def stored_tensors(
             for each in used:
                 each.unmap()
     yield from ((name, stored[renamed[key]]) for key, name in names.items())
+
+
+def _require_ties(model: nn.Module, stored: Mapping[str, Stored], path: Path) -> None:
+    """Raise if the checkpoint has different values for tensors that are one in the model."""
+    firsts: dict[int, str] = {}
+    for alias, tensor in model.state_dict(keep_vars=True).items():
+        if (name := without_adapters(alias)) in stored and (
+            first := firsts.setdefault(id(tensor), name)
+        ) != name:
+            are_equal = torch.equal(stored[first].tensor, stored[name].tensor)
+            stored[first].unmap()
+            stored[name].unmap()
+            if not are_equal:
+                raise PlanError(
+                    f"The model ties {name!r} to {first!r}, and the checkpoint {path} has different "
+                    "values for them. Give each a parameter of its own, and make the plan again."
+                )
 
 
 def _read(stored: Mapping[str, Stored], used: list[Stored], key: str) -> Tensor:
@@ -169,7 +187,8 @@ def keys_for(
         if name not in keys and name in optional:
             continue
         if name not in keys:
-            raise PlanError(f"The checkpoint {path} lacks {name!r}. It must be of the same model.")
+            hint = ", and a new head or adapter must be given its values first" * tensor.is_meta
+            raise PlanError(f"The checkpoint {path} lacks {name!r}. It must be of the same model{hint}.")
         if shapes[keys[name]] != tuple(tensor.shape):
             found, wanted = format_shape(shapes[keys[name]]), format_shape(tuple(tensor.shape))
             raise PlanError(f"In the checkpoint {path}, {name!r} is {found}, but the model's is {wanted}.")

@@ -170,3 +170,18 @@ def test_resident_memory_stays_within_the_budget(tmp_path):
     fitted = plan.apply(blank, checkpoint=tmp_path)
     fitted(x), fitted(x)
     assert max(seen) - before < plan.budget
+
+
+def test_a_checkpoint_that_changes_under_the_model_is_an_error(training, tmp_path):
+    save_file(stack().state_dict(), path := tmp_path / "model.safetensors")
+    fitted = training.apply(on_meta(stack), checkpoint=path)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(tt.PlanError, match="has been overwritten"):
+        fitted(batch())
+
+
+def test_tied_weights_that_differ_in_the_checkpoint_are_refused(file):
+    blank = on_meta(stack)
+    blank[1].up.weight = blank[0].up.weight
+    with pytest.raises(tt.PlanError, match="different values"):
+        tt.fit(blank, batch(), budget="1GiB").apply(blank, checkpoint=file)

@@ -3,8 +3,13 @@
 import copy
 import errno
 import functools
+import gc
 import io
+import os
+import sys
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -15,6 +20,7 @@ from support.allocator import peak_since_birth
 from support.offloading import assert_same, batch, stack, train, weight_bytes
 from torchtailor._torch.storage import is_offloaded
 from torchtailor.passes import mapped_files
+from torchtailor.passes.offload.heap import note_freed
 from torchtailor.runtime.coverage import BudgetWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -253,3 +259,83 @@ def test_a_functions_optimizers_are_wrapped_by_apply():
     plan.remove(state)
     assert "step" not in vars(state["optimizer"])
     assert_same(step(X), reference(X))
+
+
+def test_a_step_that_is_given_up_does_not_make_the_next_skip_anything():
+    ours, theirs = pair(functools.partial(torch.optim.SGD, lr=0.1))
+    ours[0](X).sum().backward()
+    turns, own = iter(range(5)), torch.optim.SGD._init_group
+
+    def interrupted(*args):
+        if next(turns, None) is None:
+            raise KeyboardInterrupt
+        return own(*args)
+
+    with mock.patch.object(torch.optim.SGD, "_init_group", interrupted), pytest.raises(KeyboardInterrupt):
+        ours[1].step()
+    theirs[0].load_state_dict(ours[0].state_dict())
+    ours[1].zero_grad(set_to_none=False)
+    assert train(*ours, X) == train(*theirs, X)
+
+
+def test_a_replaced_step_is_not_dropped_and_a_subclass_runs_its_hooks_once():
+    optimizer = torch.optim.AdamW(stack().parameters())
+    optimizer.step = functools.partial(optimizer.step)
+    with pytest.raises(tt.PlanError, match="has been replaced"):
+        plan_for().wrap(optimizer)
+
+    class Logging(torch.optim.AdamW):
+        def step(self):
+            super().step()
+
+    (fitted, optimizer), _ = pair(Logging)
+    calls = []
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    train(fitted, optimizer, X)
+    assert len(calls) == 3
+
+
+def test_another_optimizer_than_the_planned_one_warns():
+    with pytest.warns(BudgetWarning, match="the plan counts on"):
+        train(*pair(functools.partial(torch.optim.AdamW, amsgrad=True))[0], X, 1)
+    with pytest.warns(BudgetWarning, match="none of the fitted model's"):
+        train(plan_for().apply(stack()), plan_for().wrap(torch.optim.AdamW(stack().parameters())), X, 1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_cannot_change_its_parents_weights():
+    fitted = plan_for(0.6, accumulate=2).apply(stack())
+    if not (child := os.fork()):
+        try:
+            for weight in fitted.parameters():
+                weight.detach().numpy().fill(0)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert_same(fitted.state_dict(), stack().state_dict())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep a file's pages mapped")
+def test_resident_memory_in_training():
+    def build():
+        return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(40)))
+
+    x, process, seen = torch.ones(4, 1024), psutil.Process(), []
+    with torch.device("meta"):
+        budget = int(1.5 * weight_bytes(blank := build()))
+    plan = tt.fit(blank, x, train=True, optimizer="adamw", budget=budget, offload="disk")
+
+    class Watched(torch.optim.AdamW):
+        def step(self):
+            super().step()
+            seen.append(process.memory_info().rss)
+
+    train(small := build()[:1], Watched(small.parameters()), x, 1)  # the kernels' own code and buffers
+    gc.collect()
+    note_freed(1 << 30)
+    before, fitted = process.memory_info().rss, plan.apply(build())
+    optimizer = plan.wrap(Watched(fitted.parameters()))
+    seen.clear()
+    train(fitted, optimizer, x, 2, clip=1)
+    assert max(seen) - before < budget

@@ -232,3 +232,23 @@ def test_resident_memory_follows_the_schedule():
     before = process.memory_info().shared  # the pages of files
     fitted(x)
     assert max(seen) - before < weights // 8
+
+
+@torch.no_grad()
+def test_state_is_saved_and_loaded_wherever_it_rests(eighth, transport):
+    fitted, doubled = eighth.apply(stack()), {name: 2 * value for name, value in stack().state_dict().items()}
+    fitted.load_state_dict(doubled)
+    assert_same(fitted.state_dict(), doubled)
+    assert away(fitted) == eighth.after.memory.offloaded
+
+
+@pytest.mark.parametrize("transport", ["mapped", "copied"], indirect=True)
+def test_a_call_between_forward_and_backward_takes_no_weight_back(transport):
+    plan = tt.fit(stack(), batch(), train=True, budget=int(1.9 * WEIGHTS), offload="disk")
+    loss = (fitted := plan.apply(stack()))(x := batch(192)).square().mean()
+    before = away(fitted)
+    assert before > plan.after.memory.offloaded
+    with torch.no_grad():
+        fitted(batch())
+    assert away(fitted) >= before
+    torch.testing.assert_close(torch.autograd.grad(loss, list(fitted.parameters())), gradients(stack(), x))

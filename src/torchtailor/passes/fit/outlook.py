@@ -27,7 +27,7 @@ def may_fit(
     state: object = None,
     **options: Any,
 ) -> bool:
-    """Take `fit`'s arguments. A forecast leaves out its last resorts, so a small step is searched."""
+    """Take `fit`'s arguments. A small step is searched, and a large one only forecast."""
     job = Job.of(step_of(model, args, kwargs, state=state, **options))
     step, allowed = job.step, requested(offload, offload_budget, job.step)
     outermost = [OwnCheckpointingOff(step.entry_names)] * job.checkpoints_itself
@@ -36,6 +36,6 @@ def may_fit(
         planner = planner_for(padded(step), progress, outermost, loss_only=only_loss, offload=allowed)
         plain = planner.before
         limit = budgets_to_try(plain.trace)[0] if budget is None else limit_of(budget, step) or 0
-        if plain.needed <= limit or planner.forecast(limit).peak <= limit:
-            return True
-        return len(plain.trace.ops) < _FEW_OPS and planner.search(limit).needed <= limit
+        if plain.needed <= limit or len(plain.trace.ops) < _FEW_OPS:
+            return planner.attempt(limit) is not None
+        return planner.forecast(limit).peak <= limit

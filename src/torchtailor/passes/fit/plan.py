@@ -103,7 +103,7 @@ class FitPlan(BudgetPlan, FitRecord):
             PlanError: if it must, and its update of one parameter depends on the others.
         """
         if self._steps_in_pieces:
-            wrap(optimizer)
+            wrap(optimizer, self.before.memory.optimizer)
         return optimizer
 
     def remove(self, model: Any) -> None:

@@ -14,10 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtailor._torch.dispatch import current_handler, op_interceptor
-from torchtailor._torch.hooks import mark_as_scheduled, note_step, step_without_hooks
+from torchtailor._torch.hooks import has_own_step, mark_as_scheduled, note_step, step_without_hooks
 from torchtailor._torch.recompute import version_of
 from torchtailor._torch.storage import dense_parts, is_offloaded
-from torchtailor.errors import InputError
+from torchtailor.errors import InputError, PlanError
 from torchtailor.passes.offload.gradients import OffloadedGradient, plain
 from torchtailor.passes.offload.places import Place, recorder_now
 from torchtailor.passes.offload.separability import require_separable
@@ -25,8 +25,10 @@ from torchtailor.passes.offload.storages import Movable, leased, movable_of, off
 from torchtailor.profiling.census import Census
 from torchtailor.runtime import coverage
 from torchtailor.trace.nesting import tensors_inside
+from torchtailor.units import format_bytes
 
 _MOST_PIECES = 128  # of parameters that are small enough to share one
+_MORE_STATE = 0.02
 _PIECEWISE = "_torchtailor_piecewise"
 
 
@@ -40,6 +42,7 @@ class StatePolicy(NamedTuple):
 
 
 _POLICIES = WeakIdKeyDictionary()
+_WRAPPED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 def set_policies(weights: Iterable[Tensor], policy: StatePolicy | None) -> None:
@@ -52,16 +55,26 @@ def set_policies(weights: Iterable[Tensor], policy: StatePolicy | None) -> None:
         _watch_optimizers()
 
 
-def wrap(optimizer: Any) -> None:
-    """Make this very optimizer step piece by piece. Its class, groups and state stay what they were."""
+def wrap(optimizer: Any, planned_state: int | None = None) -> None:
+    """Make this very optimizer step piece by piece. Its class, groups and state stay what they were.
+
+    It warns if its state comes to more bytes than `planned_state`.
+    """
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"plan.wrap takes a torch.optim.Optimizer, not {type(optimizer).__name__}.")
     inner = _innermost(optimizer)
     if _PIECEWISE not in vars(inner):
+        if not has_own_step(inner):
+            raise PlanError(
+                f"This {type(inner).__name__} stands for another optimizer, or its step has been replaced. "
+                "Pass the plain one through plan.wrap first, and add to it afterwards."
+            )
         if not recorder_now():
             with op_interceptor(_run_op) if current_handler() else contextlib.nullcontext():  # unwatched
                 require_separable(inner, _whole_step, _one_by_one)
-        vars(inner)[_PIECEWISE] = _Piecewise(inner)
+        vars(inner)[_PIECEWISE] = _Piecewise(inner, planned_state)
+        if not recorder_now():
+            _WRAPPED.add(inner)
 
 
 def _run_op(op: Any, args: Any, kwargs: Any) -> Any:
@@ -75,6 +88,14 @@ def is_wrapped(optimizer: Optimizer) -> bool:
 def unwrap(optimizer: Optimizer) -> None:
     if piecewise := vars(inner := _innermost(optimizer)).pop(_PIECEWISE, None):
         piecewise.remove_from(inner)
+        _WRAPPED.discard(inner)
+
+
+def settle_optimizers() -> None:
+    """Move the state of which a plan has changed its mind now, since a forward pass needs the room."""
+    for optimizer in [] if recorder_now() else list(_WRAPPED):
+        if not vars(optimizer)[_PIECEWISE].is_stepping:
+            _settle(optimizer, [weight for weight in _weights(optimizer) if weight in _POLICIES])
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:
@@ -166,9 +187,9 @@ def _one_by_one(optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
 class _Piecewise:
     """Takes over an optimizer's `step` and `load_state_dict`."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._done: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        """The gradients that a step had used when it failed. The next one goes on with the rest."""
+    def __init__(self, optimizer: Optimizer, planned_state: int | None) -> None:
+        self._planned_state, self._done = planned_state, WeakIdKeyDictionary()
+        """The versions of the gradients that a failed step had used. The next goes on with the rest."""
         self._former = vars(optimizer).get("step")
 
         self.is_stepping = False
@@ -201,7 +222,11 @@ class _Piecewise:
 
     def _step(self, optimizer: Optimizer, options: dict[str, Any]) -> None:
         _settle(optimizer, every := _weights(optimizer))
-        due = [weight for weight in every if weight.grad is not None and id(weight.grad) not in self._done]
+        due = [
+            weight
+            for weight in every
+            if weight.grad is not None and self._done.get(weight.grad) != version_of(weight.grad)
+        ]
         pieces, gradients = _pieces(due) or [[]], {weight: weight.grad for weight in due}
         ahead = max((_POLICIES[weight].ahead for weight in due if weight in _POLICIES), default=0)
 
@@ -220,7 +245,7 @@ class _Piecewise:
             own = [weight.grad for weight in piece if weight.grad is not None]
             versions = list(map(version_of, own))
             step_without_hooks(optimizer, **options)
-            self._done.update((id(gradients[weight]), gradients[weight]) for weight in piece)  # type: ignore[misc]
+            self._done.update({gradients[weight]: version_of(gradients[weight]) for weight in piece})  # type: ignore[arg-type]
             changed = (t for t, version in zip(own, versions, strict=True) if version_of(t) != version)
             parts = (part for tensor in (*piece, *changed) for part in dense_parts(tensor))
             for movable in filter(None, map(movable_of, (*parts, *_state(optimizer, piece)))):
@@ -231,6 +256,23 @@ class _Piecewise:
         with leased() as lease:
             _in_turn(optimizer, pieces, step)
         self._done.clear()
+        self._check(optimizer, every)
+
+    def _check(self, optimizer: Optimizer, weights: list[Tensor]) -> None:
+        name, planned = type(optimizer).__name__, self._planned_state
+        if planned is None:
+            return
+        if not any(weight in _POLICIES or weight.grad is not None for weight in weights):
+            coverage.warn(
+                f"This {name} has none of the fitted model's parameters. Make it from fitted.parameters()."
+            )
+        storages = {part.untyped_storage() for part in _state(optimizer, weights) if part.dim()}
+        if (state := sum(storage.nbytes() for storage in storages)) > planned * (1 + _MORE_STATE):
+            self._planned_state = None
+            coverage.warn(
+                f"This {name} has {format_bytes(state)} of state, and the plan counts on "
+                f"{format_bytes(planned)}, so its budgets may not hold. Give fit this optimizer, as optimizer=."
+            )
 
 
 def _load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any], **options: Any) -> None:
@@ -280,14 +322,15 @@ def _wrap_on_sight(optimizer: Optimizer, *_: object) -> None:
         return
     planned = (weight for weight in _weights(optimizer) if weight in _POLICIES)
     if recorder_now() or isinstance(current_handler(), Census):
-        if next(planned, None) is not None:
+        if next(planned, None) is not None and has_own_step(optimizer):
             wrap(optimizer)
     elif any(type(w.grad) is OffloadedGradient or _is_resting(w) for w in planned):
         coverage.warn(
             f"The plan offloads what this {type(optimizer).__name__} works on, and its first step does not "
             "keep the budget. Pass it through plan.wrap(optimizer) before training."
         )
-        wrap(optimizer)
+        with contextlib.suppress(PlanError):  # it stays right, and warns again
+            wrap(optimizer)
 
 
 def _is_resting(weight: Tensor) -> bool:

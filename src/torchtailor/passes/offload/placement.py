@@ -1,14 +1,18 @@
 """Puts a model's weights where its plan wants them, from memory or from a checkpoint, if there is room."""
 
 import contextlib
+import functools
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
+from torchtailor._torch.module_tables import own_tensors
 from torchtailor._torch.storage import become, with_class_of
 from torchtailor.errors import InputError, PlanError
 from torchtailor.graph.state import model_tensors
@@ -17,8 +21,17 @@ from torchtailor.passes.offload.gradients import OffloadedGradient
 from torchtailor.passes.offload.optimizer import set_policies
 from torchtailor.passes.offload.places import FEWEST_BYTES, DiskSlot, Place
 from torchtailor.passes.offload.state import StateOffloading
-from torchtailor.passes.offload.storages import movable_of, offload, readable, resting_on, restore
+from torchtailor.passes.offload.storages import (
+    Lease,
+    movable_of,
+    offload,
+    readable,
+    resting_on,
+    restore,
+    rests_readable,
+)
 from torchtailor.passes.weight_files import Stored, materialise_buffers, reading, stored_names, stored_tensors
+from torchtailor.runtime import coverage
 from torchtailor.state.quantized import own_weights, packed_in
 from torchtailor.state.replicas import replicate
 from torchtailor.trace.layout import Layout
@@ -60,21 +73,30 @@ def placed(
     if record:
         offload(offloading.weights_in(result), offloading.place, "parameters")
         offloading.mark(result, "")
-        if (
-            record.weights
-            and record.place == "disk"
-            and any(w.is_cuda for w in offloading.weights_in(result))
-        ):
-            for module in result.children() if hasattr(result, "function") else (result,):
-                module.register_state_dict_post_hook(_Readable())
+        if not all(map(rests_readable, offloading.weights_in(result))):
+            for name in {owner for fetch in record.weights for owner in fetch.owners}:
+                _StateDictHooks().register(result.get_submodule(name))
     return result
 
 
-class _Readable:
-    """Gives `state_dict` the files' own bytes for the weights that a GPU cannot read."""
+class _StateDictHooks:
+    """Lets a module save and load those weights of its own that a GPU cannot reach where they rest."""
 
-    def __call__(self, module: nn.Module, state: dict[str, Any], *_: object) -> None:
-        state.update({k: readable(v) for k, v in state.items() if type(v) is Tensor})
+    def register(self, module: nn.Module) -> None:
+        module.register_state_dict_post_hook(functools.partial(self._after_saving))  # torch marks the hook
+        module.register_load_state_dict_pre_hook(self._before_loading)
+        module.register_load_state_dict_post_hook(self._after_loading)
+
+    def _after_saving(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        keys = (prefix + name for name in own_tensors(module))
+        state.update({key: readable(state[key]) for key in keys if type(state.get(key)) is Tensor})
+
+    def _before_loading(self, module: nn.Module, *_: object) -> None:
+        self._lease = Lease()
+        self._lease.hold(list(filter(None, map(movable_of, own_weights(module)))), to_write=True)
+
+    def _after_loading(self, *_: object) -> None:
+        vars(self).pop("_lease", Lease()).hold()
 
 
 def require_room(place: Place, nbytes: int) -> None:
@@ -86,7 +108,16 @@ def require_room(place: Place, nbytes: int) -> None:
             tempfile.TemporaryFile(dir=where).close()
         except OSError as error:
             raise InputError(f"Cannot offload to {where}: {error.strerror}.") from None
-        free = shutil.disk_usage(where).free
+        free, path = shutil.disk_usage(where).free, Path(where).resolve()
+        mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
+        if (
+            nbytes
+            and mounts
+            and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
+        ):
+            coverage.warn(
+                f"{where} is in memory (tmpfs), so offloading there frees none. Give apply a folder=."
+            )
     if nbytes > free:
         raise PlanError(
             f"The plan offloads {format_bytes(nbytes)} to {where}, which has {format_bytes(free)} free. "

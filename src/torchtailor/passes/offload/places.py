@@ -141,6 +141,15 @@ class PinnedSlot:
                 ) from error
         self.address, self._device = self.host.data_ptr(), device
         self._done: Any = None
+        self._in_flight: tuple[Tensor, ...] = ()
+        self._is_lent = False
+
+    def lend(self) -> None:
+        """Have torch keep the memory, once it is freed, until the compute stream is done with it."""
+        if not self._is_lent:
+            self._is_lent = True
+            with unintercepted():
+                self.host[:1].to(self._device, non_blocking=True)  # a copy notes its stream on the block
 
     def write(self, source: Tensor) -> None:
         self._copy(self.host, source, to_host=True)
@@ -151,14 +160,18 @@ class PinnedSlot:
     def wait(self) -> None:
         if self._done is not None:
             torch.accelerator.current_stream(self._device).wait_event(self._done)
-            self._done = None
+            self._done, self._in_flight = None, ()
+
+    def __del__(self) -> None:
+        if vars(self).get("_in_flight"):
+            self.wait()
 
     def _copy(self, target: Tensor, source: Tensor, *, to_host: bool) -> None:
         stream = _copy_stream(self._device, to_host)
         stream.wait_stream(torch.accelerator.current_stream(self._device))
         with stream, unintercepted(), torch.inference_mode():
             target.copy_(source, non_blocking=True)
-        self._done = stream.record_event()
+        self._done, self._in_flight = stream.record_event(), (target, source)
 
 
 @functools.cache

@@ -71,13 +71,15 @@ class StatePlanner:
         """The modules whose weights are used where no schedule reaches, as in a hook."""
         self._bandwidth = bandwidth(allowed.place, step.device)
 
-    def search(self, limit: int | None) -> Candidate:
-        if limit is not None and self.before.needed <= limit:
+    def attempt(self, limit: int) -> Candidate | None:
+        if self.before.needed <= limit:
             return self._under(self._plain.planner.search(limit), self._allowed)
-        options = [] if limit is None else sorted(self._options(limit), key=lambda option: option[:2])
-        for option in options[:_MOST_OPTIONS]:
-            if found := self._realised(option, limit or 0):
-                return found
+        options = sorted(self._options(limit), key=lambda option: option[:2])[:_MOST_OPTIONS]
+        return next(filter(None, (self._realised(option, limit) for option in options)), None)
+
+    def search(self, limit: int | None) -> Candidate:
+        if limit is not None and (found := self.attempt(limit)):
+            return found
         lowest = self._lowest
         if limit is not None and lowest.needed < limit:  # the forecasts were too gloomy
             return self._relaxed(lowest, limit)

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from torchtailor._torch.frames import as_compiled
+from torchtailor._torch.hooks import is_inside_ddp
 from torchtailor._torch.recompute import gathers_its_weights
 from torchtailor.errors import PlanError
 from torchtailor.hardware.devices import Device
 from torchtailor.passes.offload.gradients import accumulators
-from torchtailor.passes.offload.optimizer import StatePolicy, set_policies
-from torchtailor.passes.offload.places import Place, run_locals
-from torchtailor.passes.offload.storages import movable_of, restore
-from torchtailor.passes.offload.weights import FetchWeights, Schedule, weights_for
+from torchtailor.passes.offload.optimizer import StatePolicy, set_policies, settle_optimizers
+from torchtailor.passes.offload.places import Place, recorder_now, run_locals
+from torchtailor.passes.offload.storages import Movable, movable_of, restore, rests_readable
+from torchtailor.passes.offload.weights import FetchWeights, Schedule, awaits_backward, weights_for
 from torchtailor.records.offload import OffloadedState
+from torchtailor.runtime import coverage
 from torchtailor.runtime.forward_overrides import Wrappers
 from torchtailor.runtime.overrides import Forward, Wrapper
 from torchtailor.state.quantized import own_weights
@@ -79,12 +81,15 @@ class _Entry:
     def __call__(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         offloading, record = self.offloading, self.offloading.record
         assert record is not None
-        settled = run_locals().setdefault(_Entry, weakref.WeakKeyDictionary())
-        if settled.get(module) is not self.schedule:
-            self._recall_others(module)
-            self.schedule.settle(module, self.path)
-            settled[module] = self.schedule
         leaving = offloading.mark(module, self.path) if torch.is_grad_enabled() else []
+        settled = run_locals().setdefault(_Entry, weakref.WeakKeyDictionary())
+        if settled.get(module) != (self.schedule, Movable.weights_sent):
+            is_final = self._recall_others(module)
+            self.schedule.settle(module, self.path)
+            settle_optimizers()
+            settled[module] = is_final and (self.schedule, Movable.weights_sent)
+        if leaving and is_inside_ddp():
+            coverage.warn("DDP keeps a copy of all gradients on the device, so the budget does not hold.")
         nodes = accumulators(leaving, offloading.place, overlaps=record.ahead > 0)
         with self.schedule.prefetching(self.path):
             output = as_compiled(forward, *args, **kwargs)
@@ -93,8 +98,8 @@ class _Entry:
                 cast(Any, tensor.grad_fn).metadata["torchtailor.accumulators"] = nodes
         return output
 
-    def _recall_others(self, module: nn.Module) -> None:
-        """Bring back the weights that the plan for another kind of call has offloaded, and this one keeps."""
+    def _recall_others(self, module: nn.Module) -> bool:
+        """Bring back the weights that another kind of call has offloaded, and return whether all have come."""
         record = self.offloading.record
         assert record is not None
         owners = {name for fetch in record.weights for name in fetch.owners}
@@ -104,6 +109,13 @@ class _Entry:
             if gathers_its_weights(kind) and (record.weights or record.optimizer):
                 raise PlanError("This plan offloads weights or gradients, and FSDP keeps those to itself.")
             others += [] if name in owners else filter(movable_of, own_weights(each))
-        if others:
-            ours = set(map(movable_of, self.offloading.weights_in(module, self.path)))
-            restore(weight for weight in others if movable_of(weight) not in ours)
+        ours = set(map(movable_of, self.offloading.weights_in(module, self.path))) if others else ()
+        others = [weight for weight in others if movable_of(weight) not in ours]
+        if others and awaits_backward() and not recorder_now():  # that graph's budget has no room for them
+            if all(map(rests_readable, others)):
+                return False
+            coverage.warn(
+                "A call between another's forward and backward brings back weights that it had offloaded."
+            )
+        restore(others)
+        return True

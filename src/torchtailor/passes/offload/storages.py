@@ -9,19 +9,21 @@ import contextlib
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from torchtailor._torch import checks
-from torchtailor._torch.autograd import after_backward, running_node
+from torchtailor._torch.autograd import after_backward, has_gradient_hooks, running_node
 from torchtailor._torch.dispatch import past_modes, unintercepted
-from torchtailor._torch.live import current_watcher
+from torchtailor._torch.live import current_watcher, is_profiling
 from torchtailor._torch.recompute import version_of
-from torchtailor._torch.storage import OFFLOADED, owns_memory, storage_at, swap_data
+from torchtailor._torch.storage import OFFLOADED, owns_memory, seal, storage_at, swap_data
 from torchtailor.errors import PlanError
 from torchtailor.passes import mapped_files
+from torchtailor.passes.offload.heap import note_freed
 from torchtailor.passes.offload.places import (
     FEWEST_BYTES,
     DiskSlot,
@@ -35,7 +37,7 @@ from torchtailor.trace.layout import Layout
 from torchtailor.trace.ledger import Kind
 from torchtailor.trace.values import is_ghost
 
-_MOVABLE = "_torchtailor_movable"
+_MOVABLE, _FORMER_SLOT = "_torchtailor_movable", "_torchtailor_former_slot"
 _ON_DISK = (
     "this tensor is offloaded to disk, where a GPU cannot read it. Use it through the fitted model, its "
     "state_dict or plan.wrap's optimizer, or take the plan off with plan.remove"
@@ -47,10 +49,12 @@ class Movable:
     """A storage with a slot off the device. It is on the device while any `Lease` holds it."""
 
     slot: TracedSlot | PinnedSlot | DiskSlot
+    weights_sent: ClassVar[int] = 0
+    """Counts up whenever any plan offloads a weight, which another plan may want to keep."""
 
     def __init__(self, storage: UntypedStorage) -> None:
-        self.storage, self.nbytes = weakref.ref(storage), storage.nbytes()
-        self.leases, self.is_here = 0, True
+        self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
+        self.nbytes, self.leases, self.is_here = storage.nbytes(), 0, True
         self.successor: weakref.ref[Movable] | None = None
         """Of a gradient: the one that backward made next."""
         setattr(storage, _MOVABLE, self)
@@ -125,6 +129,8 @@ class _Real(Movable):
         self.is_here, self._is_saved = not is_resting, is_resting
         self._has_memory = not is_resting
         """Whether the storage points to memory of the device's own."""
+        self._is_updated = False
+        """Whether it has come for an update, whose temporary tensors are about as large."""
         self._buffer: Tensor | None = None
         self._tensor, self._version = weakref.ref(tensor), version_of(tensor)
         if is_resting:
@@ -145,15 +151,23 @@ class _Real(Movable):
         if self.is_here or self.storage() is None:
             return
         self._was_written()
-        # Beside mapped pages this stays untouched, and only tells profilers of them.
-        with past_modes():
-            buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
+        if isinstance(self.slot, DiskSlot) and (file := self.slot.extent.file).has_changed():
+            raise PlanError(
+                f"{file.name} has been overwritten, and the model reads its weights from there. Apply the "
+                "plan again, and save to another file while a model uses this one."
+            )
         if self._is_mapped and isinstance(self.slot, DiskSlot):
+            # No allocator sees mapped pages, so a profiler is shown as many bytes, which nothing touches.
+            buffer = self._new_buffer() if is_profiling() or current_watcher() else None
             self.slot.populate(to_write=to_write)
         else:
             self._keep_writes_to_checkpoint()
-            self.slot.read(buffer)
-        self._buffer, self.is_here = buffer, True
+            self.slot.read(buffer := self._new_buffer())
+        self._buffer, self.is_here, self._is_updated = buffer, True, to_write
+
+    def _new_buffer(self) -> Tensor:
+        with past_modes():
+            return torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
 
     def wait(self) -> None:
         self.fetch()
@@ -190,17 +204,24 @@ class _Real(Movable):
     def leave(self) -> None:
         if (storage := self.storage()) is None:
             return
-        if self._was_written() or not self._is_saved:
+        # A hook that steps in backward may write through `data`, which no version shows.
+        is_hooked = (tensor := self._tensor()) is not None and has_gradient_hooks(tensor)
+        if self._was_written() or not self._is_saved or is_hooked:
             self.send()
         self._finish_copy()
+        has_freed, self._is_updated = self._has_memory or self._is_updated, False
         if self._has_memory:
             swap_data(storage, resting_storage(self.slot, self._device, self.nbytes))
+            if not is_readable(self.slot, self._device):
+                seal(storage, _ON_DISK)
             self._has_memory = False
             _mark(storage, is_offloaded=True)
         elif self._is_mapped and isinstance(self.slot, DiskSlot):
             self._keep_writes_to_checkpoint()
             self.slot.extent.unmap()
         self._buffer, self.is_here = None, False
+        if has_freed and self._device.type == "cpu":
+            note_freed(self.nbytes)
 
     def restore(self) -> None:
         storage = self.storage()
@@ -212,6 +233,9 @@ class _Real(Movable):
             self.wait()
         delattr(storage, _MOVABLE)
         _mark(storage, is_offloaded=False)
+        if self._device.type == "cpu":  # an array that was taken meanwhile still views the file
+            setattr(storage, _FORMER_SLOT, self.slot)
+        self.storage, self._buffer = lambda: None, None  # a graph's schedule may still list it
 
     def _keep_writes_to_checkpoint(self) -> None:
         """Move to a file of our own if the bytes are a user's file's, and somebody has changed them."""
@@ -244,6 +268,8 @@ def is_readable(slot: object, device: torch.device) -> bool:
 
 def resting_storage(slot: PinnedSlot | DiskSlot, device: torch.device, nbytes: int) -> UntypedStorage:
     checks.storage_swaps()
+    if isinstance(slot, PinnedSlot):
+        slot.lend()
     return storage_at(slot.address if is_readable(slot, device) else None, device, nbytes, _ON_DISK)
 
 
@@ -296,6 +322,7 @@ def offload(
             movable = movable_of(sharing[0])
             if movable is None or (device and device != sharing[0].device):
                 movable = _offload(sharing, place, kind, device or sharing[0].device)
+                Movable.weights_sent += kind == "parameters" and not recorder_now()
             elif isinstance(movable, _Real):
                 movable._tensor = weakref.ref(sharing[0])
             found.append(movable)
@@ -326,6 +353,11 @@ def restore(tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if (movable := movable_of(tensor)) and not movable.leases:
                 movable.restore()
+
+
+def rests_readable(tensor: Tensor) -> bool:
+    movable = movable_of(tensor)
+    return movable is None or is_readable(movable.slot, tensor.device)
 
 
 def readable(tensor: Tensor) -> Tensor:

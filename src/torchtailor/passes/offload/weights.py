@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torchtailor._torch.dispatch import unintercepted
 from torchtailor._torch.frames import as_compiled
 from torchtailor._torch.storage import base_of
 from torchtailor.passes.blocks import is_within
-from torchtailor.passes.offload.places import Place, run_locals
+from torchtailor.passes.offload.places import Place, recorder_now, run_locals
 from torchtailor.passes.offload.storages import Lease, Movable, leased, offload
 from torchtailor.records.offload import Fetch
 from torchtailor.runtime.overrides import Forward
@@ -111,13 +111,15 @@ class Schedule:
                 torch.set_autocast_cache_enabled(was_caching)
                 progress.running.pop()
         if torch.is_grad_enabled():
-            hook = functools.partial(self._before_backward, progress, (*progress.running, index))
+            hook = _BeforeBackward(
+                functools.partial(self._before_backward, progress, (*progress.running, index))
+            )
             for node in _nodes_of(output, first_node):
                 if id(self) not in node.metadata:  # an inner call's hook holds ours too
                     node.metadata[id(self)] = node.register_prehook(hook)
         return output
 
-    def _before_backward(self, progress: _Progress, running: Sequence[int], gradients: Any) -> None:
+    def _before_backward(self, progress: _Progress, running: Sequence[int]) -> None:
         """Autograd runs the latest node first, so one call's backward is in one piece, as its forward was."""
         needed = (index for index in running if self.fetches[index].in_backward)
         now = [each for index in needed for each in progress.storages.get(index, ())]
@@ -136,6 +138,26 @@ class Schedule:
                 break
             found += storages
         return found
+
+
+class _BeforeBackward:
+    """A hook on a call's outputs, which lives as long as their graph."""
+
+    waiting: ClassVar["weakref.WeakSet[_BeforeBackward]"] = weakref.WeakSet()
+
+    def __init__(self, fetch: Callable[[], None]) -> None:
+        self._fetch = fetch
+        if running_node() is None and not recorder_now():
+            self.waiting.add(self)
+
+    def __call__(self, gradients: Any) -> None:
+        self.waiting.discard(self)
+        self._fetch()
+
+
+def awaits_backward() -> bool:
+    """Return whether some graph will still fetch offloaded weights."""
+    return bool(_BeforeBackward.waiting)
 
 
 def _nodes_of(output: Any, first: int) -> set[Any]:
