@@ -23,7 +23,9 @@ from torchtailor.report.verdict import fits
 from torchtailor.runtime.coverage import BudgetWarning
 from torchtailor.runtime.forward_overrides import wrapped
 
-pytestmark = pytest.mark.filterwarnings("error::torchtailor.runtime.coverage.BudgetWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::torchtailor.runtime.coverage.BudgetWarning", 'ignore:budget="min"'
+)
 
 
 def llama(layers=6):

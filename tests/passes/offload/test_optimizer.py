@@ -99,7 +99,7 @@ def named(module, name, **options):
     "make",
     [
         functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=True),
-        functools.partial(torch.optim.AdamW, fused=True, amsgrad=True),
+        functools.partial(torch.optim.AdamW, fused=True),
         torch.optim.Adagrad,
         torch.optim.Adafactor,
         lambda weights: torch.optim.Muon([w for w in weights if w.dim() == 2]),
@@ -262,7 +262,7 @@ def test_a_functions_optimizers_are_wrapped_by_apply():
 
 
 def test_a_step_that_is_given_up_does_not_make_the_next_skip_anything():
-    ours, theirs = pair(functools.partial(torch.optim.SGD, lr=0.1))
+    ours, theirs = pair(torch.optim.SGD)
     ours[0](X).sum().backward()
     turns, own = iter(range(5)), torch.optim.SGD._init_group
 

@@ -271,7 +271,7 @@ class _Piecewise:
             self._planned_state = None
             coverage.warn(
                 f"This {name} has {format_bytes(state)} of state, and the plan counts on "
-                f"{format_bytes(planned)}, so its budgets may not hold. Give fit this optimizer, as optimizer=."
+                f"{format_bytes(planned)}, so its budgets may not hold. Give it to fit, as optimizer=."
             )
 
 

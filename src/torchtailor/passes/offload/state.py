@@ -89,7 +89,7 @@ class _Entry:
             settle_optimizers()
             settled[module] = is_final and (self.schedule, Movable.weights_sent)
         if leaving and is_inside_ddp():
-            coverage.warn("DDP keeps a copy of all gradients on the device, so the budget does not hold.")
+            coverage.warn("DDP keeps a copy of all gradients, so the budget does not hold.")
         nodes = accumulators(leaving, offloading.place, overlaps=record.ahead > 0)
         with self.schedule.prefetching(self.path):
             output = as_compiled(forward, *args, **kwargs)
