@@ -128,6 +128,22 @@ def test_tiles_join_into_the_whole(case, rank):
             torch.testing.assert_close(with_gradients(cut.outputs[0].join(pieces), tensors), wanted)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "scales"),
+    [((131, 89), None, [0.7, 1.01]), ((52, 118), None, [2.01, 3.0]), ((84, 47), [100, 103], None)],
+)
+def test_no_tile_takes_other_neighbours_for_the_nearest(shape, size, scales):
+    """torch has another kernel for small images, such as tiles."""
+    op, source = aten.upsample_nearest2d.vec, r(1, 1, *shape)
+    call = Call(op, (source, size, scales), {}, op(source, size, scales))
+    for cut in (factor.cut() for factor in halo_factors(call)):
+        torch.testing.assert_close(
+            cut.run(0, 9, cut.inputs[0].take(source, 0, 9), size, scales),
+            cut.outputs[0].take(call.result, 0, 9),
+        )
+    assert halo_factors(Call(op, (source, None, [2.0, 1.5]), {}, op(source, None, [2.0, 1.5])))
+
+
 @pytest.mark.parametrize("case", [convolution, transposed])
 def test_a_thin_slab_in_float32_runs_as_two_halves(case):
     rng = random.Random(case.__name__)

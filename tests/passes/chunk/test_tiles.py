@@ -142,6 +142,19 @@ def test_a_smaller_image_that_takes_another_branch():
     assert real_peak(fitted, smaller) <= plan.budget
 
 
+def test_a_smaller_image_at_which_an_op_cannot_be_tiled():
+    """Below 100 pixels this scale leaves the size as it is, and torch's kernels then disagree."""
+    wide, narrow = nn.Conv2d(1, 16, 3, padding=1), nn.Conv2d(16, 1, 3, padding=1)
+    model = nn.Sequential(wide, nn.Upsample(scale_factor=1.01), narrow).double()
+    plan = checked_plan(model, (torch.randn(1, 1, 201, 101).double(),), budget=0.1)
+    fitted, x = plan.apply(model), torch.randn(1, 1, 99, 101).double()
+    assert sweeps_of(plan)
+    assert_same_outputs(fitted, model, (x,))
+    assert real_peak(fitted, x) <= plan.budget
+    with pytest.raises(tt.PlanError, match="over the budget"), torch.no_grad():
+        fitted(torch.randn(1, 1, 201, 99).double())
+
+
 def test_the_least_memory_says_when_it_costs_much_time():
     model, x = Function(lambda _, x: (x[:, None] * x).sin().cos().sum(1)), torch.randn(300)
     with pytest.warns(UserWarning, match="times the time"):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,9 @@ def interpolation_stencil(call: Call, dim: int, taps: int) -> Stencil | None:
     """`taps` is how many rows one output row is a weighted sum of."""
     size, wanted, scale = call[0].shape[dim], call.result.shape[dim], _given_scale(call, dim)
     corners, side = call.get("align_corners", False), taps // 2
+    # A tile's size and layout may select another kernel, which then resamples the other dimensions too.
+    if any(_kernels_disagree(call, each, taps) for each in range(2 - call[0].ndim, 0)):
+        return None
     factor, rest = divmod(wanted, size)
     is_regular = not rest and scale in (None, factor) and factor <= _LARGEST_FACTOR
     if is_regular and (factor == 1 or not corners):
@@ -28,8 +32,7 @@ def interpolation_stencil(call: Call, dim: int, taps: int) -> Stencil | None:
         return Stencil(
             halo, lambda part, tile: tile.cropped(_scaled(part, dim, factor), tile.offset * factor)
         )
-    # torch's kernels disagree on whether a given scale counts where the size stays or doubles.
-    if not call[0].is_floating_point() or (not rest and factor <= 2 and scale not in (None, factor)):
+    if not call[0].is_floating_point():
         return None
     step = (size - 1) / max(wanted - 1, 1) if corners else 1 / scale if scale else size / wanted
     origin = 0.0 if corners else step / 2 - 0.5
@@ -38,6 +41,20 @@ def interpolation_stencil(call: Call, dim: int, taps: int) -> Stencil | None:
         return Stencil(Halo(step, origin - 1, origin + 1), functools.partial(_nearest, size))
     run = functools.partial(_weighted, step, origin, size, taps, call.result.dtype)
     return Stencil(Halo(step, origin - side, origin + side + 1), run)
+
+
+def _kernels_disagree(call: Call, dim: int, taps: int) -> bool:
+    """Whether torch's kernels read different rows along `dim`."""
+    size, wanted, scale = call[0].shape[dim], call.result.shape[dim], _given_scale(call, dim)
+    if wanted in (size, 2 * size):  # only some then heed a given scale
+        return scale not in (None, wanted // size)
+    if taps > 1 or call[0].dtype != torch.float64:
+        return False
+    # One finds the nearest row in float32 even for a float64 tensor.
+    step = 1 / scale if scale else size / wanted
+    rows = np.arange(wanted) + 0.5 * ("exact" in op_name(call.op))
+    wide, narrow = ((rows * each).astype(np.float32).astype(np.int64) for each in (step, np.float32(step)))
+    return not np.array_equal(wide, narrow)
 
 
 def _given_scale(call: Call, dim: int) -> float | None:

@@ -74,7 +74,7 @@ def _alone(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
 def restored(
     graph: CapturedGraph, tiles: Tiles, site: Site
 ) -> tuple[Steps, list[Item], dict[Sweep, int]] | None:
-    """Return the planned sweeps and their tiles' lengths, if the graph has the planned ops, at any size."""
+    """Return the planned sweeps and their tiles' lengths, if the graph has the planned ops and cuts."""
     if tiles.wiring != wiring_of(graph):
         return None
     cuts: dict[Node, Cut] = {}
@@ -83,6 +83,9 @@ def restored(
             for cut in graph.propagator.tile_cuts(node):
                 if list(_dims(node, cut)) == dims:
                     cuts.setdefault(node, cut)
+            # At this size the op would run whole, and on more than the one row that any tile has room for.
+            if node not in cuts and dims[0] >= 0 and node.meta["val"].shape[dims[0] :][:1].numel() > 1:
+                return None
     steps, chosen = Steps(graph, cuts, site, dict(tiles.orders)), set(tiles.kept)
     items = schedule(steps, steps.forced | {s for s in steps.of.values() if s.merge and s.position in chosen})
     planned = {(region.place.seed, region.place.last): region.step for region in tiles.regions}
