@@ -44,11 +44,6 @@ def keeps_graph() -> bool:
     return _C._autograd._get_current_graph_task_keep_graph()
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Have the running backward pass call this at its end. One that fails drops the callback instead."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def is_needed(node: Any) -> bool:
     """Whether the running backward pass has any use for a gradient that goes to this node."""
     try:

@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from torchtailor.errors import PlanError
 from torchtailor.passes.budget import padded
@@ -36,7 +35,6 @@ from torchtailor.state.replicas import replicate, warn_of_globals
 from torchtailor.units import format_bytes
 
 Target = TypeVar("Target")
-AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 PlanAgain = Callable[[Step, int | None], Candidate]
 """`(step, bytes or None for the minimum)`. It raises `BudgetError`, and must pickle."""
 
@@ -160,10 +158,6 @@ class BudgetPlan(Plan):
     def _placed(self, holder: nn.Module, *, inplace: bool) -> nn.Module:
         """Return the modules to give the wrappers to, with their weights where the plan wants them."""
         return holder if inplace else replicate(holder)
-
-    def wrap(self, optimizer: AnyOptimizer) -> AnyOptimizer:
-        """Return the optimizer to train with: the very one, stepping piece by piece if the plan offloads."""
-        return optimizer
 
     def remove(self, model: Any) -> None:
         """Undo an `apply` that was in place."""

@@ -1,10 +1,11 @@
 """The base of the plans that users hold."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from rich.console import RenderableType
 from torch import nn
+from torch.optim import Optimizer
 
 from torchtailor.records.files import Format, StrPath, write_text
 from torchtailor.records.plan import PlanRecord, Verification
@@ -12,6 +13,8 @@ from torchtailor.report.page import notebook_cell, plan_page
 from torchtailor.report.profile import Profile
 from torchtailor.report.terminal import printable, to_text
 from torchtailor.units import format_bytes
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
 class Plan(PlanRecord, ABC):
@@ -35,6 +38,10 @@ class Plan(PlanRecord, ABC):
     @abstractmethod
     def __rich__(self) -> RenderableType:
         """The explanation, in the user's module names."""
+
+    def wrap(self, optimizer: AnyOptimizer) -> AnyOptimizer:
+        """Return the optimizer to train with: the very one, stepping piece by piece if the plan offloads."""
+        return optimizer
 
     def save(self, path: StrPath) -> None:
         """Write versioned JSON that `torchtailor.load` reads. It holds no code."""

@@ -114,7 +114,7 @@ def test_it_reaches_what_recomputation_cannot(deep, tmp_path):
     assert plan.after.memory.offloaded >= 10 * STREAM and plan.before.memory.offloaded == 0
     assert "Offloaded to disk" in str(plan)
     plan.save(tmp_path / "plan.json")
-    (folder := tmp_path / "scratch").mkdir()
+    folder = tmp_path / "scratch"
     fitted = tt.load(tmp_path / "plan.json").apply(model, folder=folder)
     for each in (fitted, copy.deepcopy(fitted), pickle.loads(pickle.dumps(fitted))):
         assert real_peak(each, x, train=True) <= plan.budget
@@ -146,7 +146,7 @@ def test_nothing_is_offloaded_without_need_or_beyond_its_budget(deep):
 def test_a_full_disk_is_named_before_the_step_or_in_it(deep, tmp_path, monkeypatch):
     model, x, plan = deep
     with pytest.raises(tt.TailorError, match="Cannot offload to"):
-        plan.apply(model, folder=tmp_path / "absent")
+        plan.apply(model, folder=tmp_path / "absent" / "too")
     fitted = plan.apply(model, folder=tmp_path)
 
     def full(*_):

@@ -240,7 +240,7 @@ def test_the_plan_and_its_page_show_what_is_away_and_when(tmp_path):
         max(away) == plan.after.memory.offloaded == pytest.approx(1.5 * away[0], rel=0.01)
     )  # with gradients
     assert "plan.wrap(optimizer)" in str(plan) and "in optimizer" in str(plan)
-    plan.save(tmp_path / "plan.html")
+    plan.html(tmp_path / "plan.html")
     assert json.dumps(list(away)).replace(" ", "") in (tmp_path / "plan.html").read_text().replace(" ", "")
     assert plan.before.timeline.offloaded == ()
 

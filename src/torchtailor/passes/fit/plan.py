@@ -11,7 +11,7 @@ from torch import nn
 
 from torchtailor.errors import TraceError
 from torchtailor.passes.budget import out_of_reach, padded
-from torchtailor.passes.budget_plan import AnyOptimizer, BudgetPlan, PlanAgain, Target
+from torchtailor.passes.budget_plan import BudgetPlan, PlanAgain, Target
 from torchtailor.passes.fit.whole_device import is_held_by_device
 from torchtailor.passes.levers import in_order, planner_for
 from torchtailor.passes.loss_tiles import LossTiles
@@ -21,6 +21,7 @@ from torchtailor.passes.offload.jobs import unwrap_optimizers, wrapping_optimize
 from torchtailor.passes.offload.optimizer import wrap
 from torchtailor.passes.offload.placement import bring_back, placed, weights_kept_in_place
 from torchtailor.passes.offload.state import StateOffloading
+from torchtailor.passes.plan import AnyOptimizer
 from torchtailor.passes.progress import searching
 from torchtailor.passes.transform import Candidate, Stack, Transform
 from torchtailor.passes.unread_cache import CacheOff

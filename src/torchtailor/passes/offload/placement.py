@@ -105,6 +105,7 @@ def require_room(place: Place, nbytes: int) -> None:
     else:
         where = place.folder or tempfile.gettempdir()
         try:
+            Path(where).mkdir(exist_ok=True)
             tempfile.TemporaryFile(dir=where).close()
         except OSError as error:
             raise InputError(f"Cannot offload to {where}: {error.strerror}.") from None

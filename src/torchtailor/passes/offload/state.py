@@ -99,7 +99,7 @@ class _Entry:
         return output
 
     def _recall_others(self, module: nn.Module) -> bool:
-        """Bring back the weights that another kind of call has offloaded, and return whether all have come."""
+        """Bring back the weights that another kind of call has offloaded. Return whether all have come."""
         record = self.offloading.record
         assert record is not None
         owners = {name for fetch in record.weights for name in fetch.owners}

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchtailor._torch import checks
-from torchtailor._torch.autograd import after_backward, has_gradient_hooks, running_node
+from torchtailor._torch.autograd import has_gradient_hooks, running_node
 from torchtailor._torch.dispatch import past_modes, unintercepted
-from torchtailor._torch.live import current_watcher, is_profiling
+from torchtailor._torch.live import after_backward, current_watcher, is_profiling
 from torchtailor._torch.recompute import version_of
 from torchtailor._torch.storage import OFFLOADED, owns_memory, seal, storage_at, swap_data
 from torchtailor.errors import PlanError
