@@ -32,6 +32,9 @@ def peak_since_birth(prepare):
         gc.collect()
         torch.empty(marker, dtype=torch.uint8)
         step()
+        # The allocator forgets a block only while it is watched, and would count it against a later test.
+        del step
+        gc.collect()
 
     gc.collect()
     changes = allocations(run)

@@ -66,7 +66,9 @@ class Capture:
         """From Python's or NumPy's generator. Only planning heeds it: a loader's thread may draw too."""
         self.source = ShardGraph(exported, model, *whole, train=step.train)
         key = call_key(model, named_call(model, *call), Modes(step.train, step.autocast))
-        self.digest = hashlib.sha256(repr((key, self.source.digest)).encode()).hexdigest()[:32]
+        # Saved plans hold this digest, so its text must not follow the key's class.
+        text = f"CallKey(family={key.family!r}, sizes={key.sizes!r}, state={key.state!r})"
+        self.digest = hashlib.sha256(f"({text}, {self.source.digest!r})".encode()).hexdigest()[:32]
         self.batch_dims: dict[Node, int] = {}
         """Inputs of which a rank has only its own rows."""
         self.output_dims: list[int | None] = [None] * len(self.source.outputs)

@@ -134,6 +134,10 @@ def _view(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 def _product(data: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Backward multiplies along the outputs, for which every quantiser unpacks the weight."""
     format, is_forward = weight.context.format, not weight.context.inputs_last
+    if not (is_forward or format.fused) and format.activations is torch.int8 and weight.dim() == 2:
+        # LLM.int8() scales the unpacked weight in a pass of its own, by float32 factors.
+        dense = _unpacked(weight).mul_(data.new_empty(len(weight), 1, dtype=torch.float32))
+        return data.mm(dense) if bias is None else torch.addmm(bias, data, dense)
     kernel = (format.fused, format.activations) if is_forward else (False, None)
     experts = weight.shape[:-2].numel()
     return packed_product(data, weight.packed, weight.scales, bias, weight.shape[-1], experts, *kernel)  # type: ignore[no-any-return]
