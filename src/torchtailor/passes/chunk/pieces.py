@@ -87,6 +87,9 @@ class Slices(Pieces):
             yield from ((0, step, 1), ((full - 1) * step, full * step, full))
             return
         weights = dict.fromkeys(range(full), 1) if full < 3 or not are_ghosts(wholes) else self._sample(full)
+        if rest and len(weights) == 2 < full:  # the short piece can as well be the one that allocates
+            yield from ((full * step, size, 1), (0, step, full))
+            return
         yield from ((index * step, (index + 1) * step, times) for index, times in weights.items())
         if rest or not size:
             yield full * step, size, 1

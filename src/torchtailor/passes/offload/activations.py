@@ -21,6 +21,7 @@ from torchtailor._torch.recompute import saving_hooks, version_of, version_witne
 from torchtailor._torch.storage import dense_parts, storage_key
 from torchtailor.errors import PlanError
 from torchtailor.hardware.devices import Device
+from torchtailor.passes.offload.heap import note_freed
 from torchtailor.passes.offload.places import (
     FEWEST_BYTES,
     Place,
@@ -86,6 +87,8 @@ class _Stored:
             self._wait()
             del self._data
             self.is_here = False
+            if self._device.type == "cpu" and not isinstance(self.slot, TracedSlot):
+                note_freed(self.nbytes)
 
     def prefetch(self) -> None:
         if not self.is_here and (storage := self._original()) is not None:  # somebody else has kept it
