@@ -96,17 +96,20 @@ def largest_plan(
         return StepOptions(**{**vars(options), name: size})
 
     @functools.cache
-    def outlook(size: int) -> bool | None:
+    def outlook(size: int, thorough: bool = False) -> bool | None:
         """`None` for a size that does not run, as with batch norm on one row or beyond the last position."""
         tell(f"Trying --{name} {size}.")
         quiet = contextlib.redirect_stderr(io.StringIO())
         with contextlib.suppress(TraceError, InputError), quiet, sized(size).step() as step:
-            return step.run(may_fit, **keywords)
+            return step.run(may_fit, thorough=thorough, **keywords)
         return None
 
     with foreign_output_to_stderr():
         start = next((size for size in _FIRST_SIZES[name] if outlook(size)), None)
-        size = largest_accepted(lambda size: bool(outlook(size)), start) if start else _FIRST_SIZES[name][-1]
+        size = start or _FIRST_SIZES[name][-1]
+        if start:
+            size = largest_accepted(lambda size: bool(outlook(size)), size, 7 * size)
+            size = largest_accepted(lambda size: bool(outlook(size, True)), size, size // 100 + 1)
     step = max(size // _BACK_OFF, 1)
     while True:  # a forecast may be a little too hopeful
         try:

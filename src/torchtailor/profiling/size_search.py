@@ -12,7 +12,7 @@ from torchtailor.errors import InputError
 _MOST_GROWTH = 32
 _SURELY_GROWN = 2**15
 _PATIENCE = 3
-_BLIND_GROWTH, _ENDLESS = 8, 1 << 26
+_BLIND_GROWTH, _ENDLESS = 4, 1 << 26
 
 
 def largest_within(limit: int, peak_of: Callable[[int], float], start: int, start_peak: float) -> int:
@@ -81,16 +81,16 @@ def _halfway(low: int, high: int) -> int:
     return low + 1 if low.bit_count() == 1 else (low + high) // 2
 
 
-def largest_accepted(is_accepted: Callable[[int], bool], start: int) -> int:
+def largest_accepted(is_accepted: Callable[[int], bool], start: int, step: int) -> int:
     """Return a size within 1% of the largest that is accepted, where no peak tells how far off that is.
 
-    `start` must be accepted.
+    `start` must be accepted, and the next try is `step` further.
     """
-    low, high = start, start * _BLIND_GROWTH
+    low, high = start, start + step
     while is_accepted(high):
         if high > _ENDLESS:
             raise InputError(f"Even size {high:,} fits, so there is no largest size.")
-        low, high = high, high * _BLIND_GROWTH
+        low, high = high, high + (high - low) * _BLIND_GROWTH
     while high > low + max(low // 100, 1):
         middle = max(math.isqrt(low * high), low + 1)
         low, high = (middle, high) if is_accepted(middle) else (low, middle)

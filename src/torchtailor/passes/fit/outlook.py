@@ -24,10 +24,14 @@ def may_fit(
     loss_only: bool,
     offload: str | None,
     offload_budget: int | str | None,
+    thorough: bool,
     state: object = None,
     **options: Any,
 ) -> bool:
-    """Take `fit`'s arguments. A small step is searched, and a large one only forecast."""
+    """Take `fit`'s arguments. A small step is searched, and a large one only forecast.
+
+    Only if `thorough` does that search go on to the smallest plan, which is slow and seldom needed.
+    """
     job = Job.of(step_of(model, args, kwargs, state=state, **options))
     step, allowed = job.step, requested(offload, offload_budget, job.step)
     outermost = [OwnCheckpointingOff(step.entry_names)] * job.checkpoints_itself
@@ -37,5 +41,5 @@ def may_fit(
         plain = planner.before
         limit = budgets_to_try(plain.trace)[0] if budget is None else limit_of(budget, step) or 0
         if plain.needed <= limit or len(plain.trace.ops) < _FEW_OPS:
-            return planner.attempt(limit) is not None
-        return planner.forecast(limit).peak <= limit
+            return planner.search(limit).needed <= limit if thorough else planner.attempt(limit) is not None
+        return not thorough and planner.forecast(limit).peak <= limit
