@@ -9,11 +9,11 @@ from torch import nn
 
 from support.counting import tally, tally_call, tally_step
 from torchtailor._torch.schema import is_composite, is_dispatched
+from torchtailor._torch.selfcheck import NEWEST
 from torchtailor.ops.flex import flex_ops
 from torchtailor.ops.registry import RULES, rule_of
 
 aten = torch.ops.aten
-NEWEST_TORCH = "2.14"
 LIBRARIES = (
     "bitsandbytes",
     "torch.distributed.fsdp",
@@ -46,7 +46,7 @@ def test_every_foreach_op_has_a_rule():
     assert [op for op in aten_ops() if "_foreach_" in str(op) and rule_of(op).family is None] == []
 
 
-@pytest.mark.skipif(torch.__version__ < NEWEST_TORCH, reason="some ops exist only in the newest torch")
+@pytest.mark.skipif(torch.__version__ < NEWEST, reason="some ops exist only in the newest torch")
 def test_every_named_op_exists():
     for module in LIBRARIES:
         pytest.importorskip(module)

@@ -115,7 +115,9 @@ def test_training_has_the_plain_gradients_and_running_statistics(verb, norm, dro
 def test_a_smaller_volume_is_not_unfolded():
     """torch unfolds a volume that it thinks small, which then takes more memory than a larger one."""
     model, x = UNet(rank=3, width=8).eval(), torch.randn(1, 1, 56, 52, 20)
-    plan = checked_plan(model, (x,), budget=0.3)
+    plan = checked_plan(
+        model, (x,), budget=0.35
+    )  # with AVX2, whose kernels take more scratch, the least is 0.325
     fitted, smaller = plan.apply(model), x[:, :, :44, :28].clone()
     assert real_peak(model, smaller) > plan.budget >= real_peak(fitted, smaller)
     assert_same_outputs(fitted, model, (smaller,))
