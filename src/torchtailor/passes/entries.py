@@ -12,7 +12,7 @@ from torchtailor._torch.autograd import running_node
 from torchtailor.errors import InputError
 from torchtailor.passes.budget import padded, required_bytes
 from torchtailor.passes.own_checkpointing import OwnCheckpointingOff, checkpointed_layers
-from torchtailor.passes.search import Search
+from torchtailor.passes.search import PlanSearch
 from torchtailor.passes.transform import Candidate, Transform
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.steady_state import FIRST_CALL_DID_MORE, IDLE_OPTIMIZER, NO_BACKWARD
@@ -30,7 +30,7 @@ _HAS_RUN = "_has_run"
 
 
 class Found(NamedTuple):
-    planner: Search
+    planner: PlanSearch
     chosen: Candidate
     before: Trace
     """The step without a plan."""
@@ -67,7 +67,7 @@ class Job(NamedTuple):
             coverage.warn(f"The budget may not hold in every step. {doubt}")
         return cls(dataclasses.replace(step, entries=entries), trace, recorder.checkpoints_itself)
 
-    def search(self, limit: int | None, planner_for: Callable[[tuple[Transform, ...]], Search]) -> Found:
+    def search(self, limit: int | None, planner_for: Callable[[tuple[Transform, ...]], PlanSearch]) -> Found:
         """Search with `planner_for(transforms to stack outermost)`.
 
         A model's own checkpointing recomputes all or nothing, so ours takes its place unless that is worse.

@@ -13,7 +13,7 @@ from torchtailor.passes.offload.planner import StatePlanner
 from torchtailor.passes.offload.search import offload_pass
 from torchtailor.passes.offload.state import StateOffloading
 from torchtailor.passes.progress import Progress
-from torchtailor.passes.search import Planner, Search
+from torchtailor.passes.search import Planner, PlanSearch
 from torchtailor.passes.transform import Transform
 from torchtailor.passes.unread_cache import CacheOff
 from torchtailor.profiling.step import Step
@@ -37,7 +37,7 @@ def planner_for(
     loss_only: bool,
     offload: OffloadedState | None = None,
     chunkable: Collection[str] | None = None,
-) -> Search:
+) -> PlanSearch:
     """Return the search for a step whose batch is padded. `chunkable` names the only modules to chunk."""
     # In the order in which they choose. Checkpointing has the finest steps, so it comes last.
     passes = loss_tiles_pass, functools.partial(chunk_pass, only=chunkable), offload_pass, Checkpointer

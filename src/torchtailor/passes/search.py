@@ -70,7 +70,7 @@ class Base:
         return self.whole.trace.seconds if self.whole else self.sample.seconds(self.sampled.trace)
 
 
-class Search(Protocol):
+class PlanSearch(Protocol):
     """The search for a whole plan. See `Pass` for its methods."""
 
     before: Candidate

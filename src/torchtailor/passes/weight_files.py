@@ -28,7 +28,7 @@ _DTYPES |= {f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)}
 _DTYPES |= {f"{k}{n}": getattr(torch, f"{'u' * (k == 'U')}int{n}") for k in "IU" for n in (8, 16, 32, 64)}
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     tensor: Tensor
     extent: Extent | None = None
     """Where in a file it lies, just as it is."""
@@ -62,7 +62,7 @@ def stored_names(model: nn.Module) -> dict[str, Tensor]:
 
 def stored_tensors(
     model: nn.Module, tensors: Mapping[str, Tensor], path: Path, optional: Collection[str] = ()
-) -> Iterator[tuple[str, Stored]]:
+) -> Iterator[tuple[str, StoredWeight]]:
     """Yield the checkpoint's value for each of these tensors, by name. First check that it has them all."""
     stored = _open(path)
     renamed, conversions = conversions_for(model, list(stored))
@@ -80,15 +80,17 @@ def stored_tensors(
     _require_ties(model, {name: stored[key] for name, key in renamed.items()}, path)
     for convert, made in zip(conversions, blanks, strict=True):
         if names.keys() & made:
-            used: list[Stored] = []
+            used: list[StoredWeight] = []
             results = convert(functools.partial(_read, stored, used))
-            yield from ((names.pop(key), Stored(result)) for key, result in results.items() if key in names)
+            yield from (
+                (names.pop(key), StoredWeight(result)) for key, result in results.items() if key in names
+            )
             for each in used:
                 each.unmap()
     yield from ((name, stored[renamed[key]]) for key, name in names.items())
 
 
-def _require_ties(model: nn.Module, stored: Mapping[str, Stored], path: Path) -> None:
+def _require_ties(model: nn.Module, stored: Mapping[str, StoredWeight], path: Path) -> None:
     """Raise if the checkpoint has different values for tensors that are one in the model."""
     firsts: dict[int, str] = {}
     for alias, tensor in model.state_dict(keep_vars=True).items():
@@ -105,19 +107,19 @@ def _require_ties(model: nn.Module, stored: Mapping[str, Stored], path: Path) ->
                 )
 
 
-def _read(stored: Mapping[str, Stored], used: list[Stored], key: str) -> Tensor:
+def _read(stored: Mapping[str, StoredWeight], used: list[StoredWeight], key: str) -> Tensor:
     used.append(stored[key])
     return stored[key].tensor
 
 
-def _open(path: Path) -> dict[str, Stored]:
+def _open(path: Path) -> dict[str, StoredWeight]:
     if path.is_file() and path.suffix != ".safetensors":
         tensors = _flattened(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
-        return {key: Stored(tensor) for key, tensor in tensors.items()}
+        return {key: StoredWeight(tensor) for key, tensor in tensors.items()}
     files = sorted(path.glob("*.safetensors"), key=_rank) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} holds neither a distributed checkpoint nor .safetensors files.")
-    found: dict[str, tuple[Path, Stored]] = {}
+    found: dict[str, tuple[Path, StoredWeight]] = {}
     for file in files:
         for key, stored in _safetensors(file):
             first, _ = found.setdefault(key, (file, stored))
@@ -133,7 +135,7 @@ def _rank(file: Path) -> tuple[int, bool, str]:
     return len(file.suffixes), "-of-" in file.name, file.name
 
 
-def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
+def _safetensors(path: Path) -> Iterator[tuple[str, StoredWeight]]:
     """Yield a file's tensors. The format's own package does not tell where in the file they lie."""
     file = MappedFile(path.open("rb", buffering=0), str(path), is_private=True)
     start = 8 + int.from_bytes(file.memory[:8], "little")
@@ -150,7 +152,7 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
                 raise InputError(f"{path} is cut short or damaged at {key!r}. Download or save it again.")
             extent = Extent(file, start + first, last - first) if last > first else None
             data = extent.tensor().view(dtype) if extent else torch.empty(0, dtype=dtype, device="cpu")
-            yield key, Stored(data.view(shape), extent)
+            yield key, StoredWeight(data.view(shape), extent)
 
 
 def _flattened(value: Any, prefix: str = "") -> dict[str, Tensor]:

@@ -30,7 +30,13 @@ from torchtailor.passes.offload.storages import (
     restore,
     rests_readable,
 )
-from torchtailor.passes.weight_files import Stored, materialise_buffers, reading, stored_names, stored_tensors
+from torchtailor.passes.weight_files import (
+    StoredWeight,
+    materialise_buffers,
+    reading,
+    stored_names,
+    stored_tensors,
+)
 from torchtailor.runtime import coverage
 from torchtailor.state.quantized import own_weights, packed_in
 from torchtailor.state.replicas import replicate
@@ -170,7 +176,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     )
 
 
-def _value(stored: Stored, like: Tensor, place: Place | None, device: torch.device) -> Tensor:
+def _value(stored: StoredWeight, like: Tensor, place: Place | None, device: torch.device) -> Tensor:
     is_as_stored = stored.tensor.dtype == like.dtype and like.is_contiguous()
     if place and place.name == "disk" and stored.extent and is_as_stored:
         layout = Layout.of(stored.tensor)

@@ -44,7 +44,7 @@ class _Level(NamedTuple):
     record: OffloadedState
 
 
-class _Option(NamedTuple):
+class _Split(NamedTuple):
     seconds: float
     limit: int
     """For the other levers. Weights make up for any excess over the real one, and state fills any room."""
@@ -107,7 +107,7 @@ class StatePlanner:
 
     # What to try
 
-    def _options(self, limit: int) -> Iterator[_Option]:
+    def _options(self, limit: int) -> Iterator[_Split]:
         found = list(self._options_at(self._plain, limit))
         yield from found
         slowest_worth_it = (1 + _WORTH_A_SECOND_SEARCH) * self.before.trace.seconds
@@ -120,7 +120,7 @@ class StatePlanner:
                 yield from options
                 return
 
-    def _options_at(self, level: _Level, limit: int) -> Iterator[_Option]:
+    def _options_at(self, level: _Level, limit: int) -> Iterator[_Split]:
         planner, most, plain = level.planner, limit + self._most_freed(level), level.planner.before
         floor = floor_of(plain.trace) if self._step.train else plain.trace.ledger.levels()[0]
         floor += room_at(floor, plain.trace)
@@ -143,7 +143,7 @@ class StatePlanner:
         for needed, seconds in points.items():
             # Room to spare is of use only to optimizer state.
             if floor <= needed <= most and (needed >= limit or level.record.optimizer):
-                yield _Option(self._priced(level, seconds, needed - limit), needed, level)
+                yield _Split(self._priced(level, seconds, needed - limit), needed, level)
 
     def _priced(self, level: _Level, seconds: float, excess: int) -> float:
         """Return a step's time once weights make up for its excess, or state has filled its room."""
@@ -187,12 +187,13 @@ class StatePlanner:
     def _with_optimizer(self, *, overlaps: bool) -> _Level | None:
         """Return the level at which as much state leaves as the place has room for."""
         room, kept = self._allowed.budget, []
-        for name, nbytes in (
-            sorted(self._trained.items(), key=lambda pair: pair[1]) if room is not None else ()
-        ):
-            size = self._state_of(name) * footprint(self._allowed.place, nbytes) // nbytes
-            kept += [name] if size > (room or 0) else []
-            room = (room or 0) - size * (size <= (room or 0))
+        if room is not None:
+            for name, nbytes in sorted(self._trained.items(), key=lambda pair: pair[1]):
+                size = self._state_of(name) * footprint(self._allowed.place, nbytes) // nbytes
+                if size > room:
+                    kept.append(name)
+                else:
+                    room -= size
         if len(kept) == len(self._trained):
             return None
         ahead = ahead_for(self._trained.values()) * overlaps
@@ -208,7 +209,7 @@ class StatePlanner:
 
     # Trying it
 
-    def _realised(self, option: _Option, limit: int) -> Candidate | None:
+    def _realised(self, option: _Split, limit: int) -> Candidate | None:
         planner, record = option.level
         if option.limit == limit and not record.optimizer:
             found = planner.search(limit)
@@ -224,12 +225,15 @@ class StatePlanner:
         """Return the weights that may leave beside all that has, in the order in which they should."""
         groups = [g for g in movable_weights(self._step, found.trace) if self._staying.isdisjoint(g.owners)]
         groups, budget = in_order_of_leaving(groups, ahead), self._allowed.budget
-        room, fitting = (budget or 0) - found.trace.ledger.most_off_device, list[WeightGroup]()
-        for group in groups if budget is not None else ():
+        if budget is None:
+            return groups
+        room, fitting = budget - found.trace.ledger.most_off_device, []
+        for group in groups:
             size = sum(footprint(self._allowed.place, use.nbytes) for use in group.uses)
             if size <= room:
-                room, fitting = room - size, [*fitting, group]
-        return groups if budget is None else fitting
+                room -= size
+                fitting.append(group)
+        return fitting
 
     def _with_weights(self, found: Candidate, record: OffloadedState, limit: int) -> Candidate | None:
         """Offload the fewest weights that bring a plan within the limit. Only then look less far ahead."""
