@@ -14,7 +14,8 @@ import typer
 
 from torchtailor._torch.selfcheck import missing_names_explained
 from torchtailor.cli import commands
-from torchtailor.cli.streams import brief_warnings, tell
+from torchtailor.cli.noise import only_useful_warnings
+from torchtailor.cli.streams import tell
 from torchtailor.errors import BudgetError, TailorError
 
 DOES_NOT_FIT = 1
@@ -28,7 +29,7 @@ _ARGUMENT = re.compile(r"\b(loss_only|per_rank_batch|train|accumulate|mesh)=(?:(
 def run(arguments: Sequence[str] | None) -> None:
     """Run one command, and exit."""
     try:
-        with brief_warnings(), missing_names_explained():
+        with only_useful_warnings(), missing_names_explained():
             _build_app()(arguments, prog_name="torchtailor")
     except BudgetError as error:
         tell(f"Error: {_with_flags(str(error))}")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -40,14 +39,6 @@ def write_out(text: str) -> None:
 
 
 @contextlib.contextmanager
-def brief_warnings() -> Iterator[None]:
-    """Without the line of source that Python would add."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
-        yield
-
-
-@contextlib.contextmanager
 def foreign_output_to_stderr() -> Iterator[None]:
     """Keep stdout clean while a model runs, whether it prints from Python, C or a child process."""
     stdout = sys.stdout
@@ -55,7 +46,7 @@ def foreign_output_to_stderr() -> Iterator[None]:
     original = os.dup(_STDOUT)
     try:
         os.dup2(_STDERR, _STDOUT)
-        with contextlib.redirect_stdout(sys.stderr), brief_warnings():
+        with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
         stdout.flush()
