@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from torchtailor.records.budget import Terms
 from torchtailor.records.checkpoint import CheckpointRecord, Kept, Recomputation, TradeOff
 from torchtailor.records.plan import PlanRecord
-from torchtailor.report.plan import SLOW, before_and_after, plan_heading, slowdown
+from torchtailor.report.plan import SLOW, before_and_after, plan_heading, plan_lead, slowdown
 from torchtailor.report.terminal import Dotted, bullets, columns, plain, stack
 from torchtailor.units import format_bytes, format_seconds
 
@@ -26,11 +26,11 @@ def checkpoint_view(plan: CheckpointRecord) -> RenderableType:
     nothing = plain(f"Nothing is recomputed: {why_unchanged(plan)}.")
     return stack(
         [
+            plan_lead(plan, plan.terms),
             plan_heading(plan, "checkpoint plan"),
             budget_summary(plan, plan.terms),
             recomputation_view(plan.recomputation) or nothing,
             trade_off_view(plan.trade_offs),
-            conditions_view(plan, plan.terms),
         ]
     )
 
@@ -44,10 +44,6 @@ def budget_summary(plan: PlanRecord, terms: Terms) -> RenderableType:
     if terms.lowest and slowdown(plan) >= SLOW:
         least += f", at {slowdown(plan):.1f} times the time. A larger one may be much faster"
     return Group(plain(f"Budget  {format_bytes(terms.budget)}{least}"), before_and_after(plan))
-
-
-def conditions_view(plan: PlanRecord, terms: Terms) -> RenderableType | None:
-    return bullets("The budget holds on these conditions", (*terms.conditions, *plan.after.assumptions))
 
 
 def recomputation_view(recomputation: Recomputation) -> RenderableType | None:

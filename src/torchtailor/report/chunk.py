@@ -6,8 +6,8 @@ from typing import TypeVar
 from rich.console import RenderableType
 
 from torchtailor.records.chunk import ChunkRecord, Recipe, Region, Rewrite
-from torchtailor.report.checkpoint import budget_summary, conditions_view, fold_names
-from torchtailor.report.plan import plan_heading
+from torchtailor.report.checkpoint import budget_summary, fold_names
+from torchtailor.report.plan import plan_heading, plan_lead
 from torchtailor.report.terminal import columns, plain, printable, stack
 from torchtailor.units import format_bytes, format_shape
 
@@ -17,11 +17,11 @@ Shown = TypeVar("Shown", bound=Hashable)
 def chunk_view(plan: ChunkRecord) -> RenderableType:
     return stack(
         [
+            plan_lead(plan, plan.terms),
             plan_heading(plan, "chunk plan"),
             budget_summary(plan, plan.terms),
             regions_view(plan.rewrites, plan.before.step.model) or plain(_why_none(plan)),
             plain("Training calls return only the loss.") if plan.loss_only else None,
-            conditions_view(plan, plan.terms),
         ]
     )
 

@@ -18,15 +18,23 @@ Row = tuple[str, float | None, float | None, Callable[[float], str]]
 def diff_view(a: ProfileRecord, b: ProfileRecord) -> RenderableType:
     return stack(
         [
-            Group(_heading("A", a), _heading("B", b)),
-            _table("", _totals(a, b)),
-            *(_changed_modules(measure, a, b) for measure in (PARAMS, FLOPS, TIME, SAVED)),
+            plain(_ratios(a, b), "bold"),
             bullets("Uncounted in A", a.uncounted, "yellow"),
             bullets("Uncounted in B", b.uncounted, "yellow"),
             bullets("Assumed only in A", (each for each in a.assumptions if each not in b.assumptions)),
             bullets("Assumed only in B", (each for each in b.assumptions if each not in a.assumptions)),
+            Group(_heading("A", a), _heading("B", b)),
+            _table("", _totals(a, b)),
+            *(_changed_modules(measure, a, b) for measure in (PARAMS, FLOPS, TIME, SAVED)),
         ]
     )
+
+
+def _ratios(a: ProfileRecord, b: ProfileRecord) -> str:
+    amounts = {"peak memory": (a.memory.peak, b.memory.peak), "FLOPs": (a.flops.total, b.flops.total)}
+    times = {"time": (a.seconds.total, b.seconds.total)} if a.seconds and b.seconds else {}
+    ratios = [f"{new / old:.2f}x the {what}" for what, (old, new) in (amounts | times).items() if old]
+    return f"Beside A, B takes {', '.join(ratios)}." if ratios else "A costs nothing."
 
 
 def _heading(label: str, profile: ProfileRecord) -> RenderableType:

@@ -5,16 +5,14 @@ from rich.console import RenderableType
 from torchtailor.records.fit import FitRecord
 from torchtailor.report.checkpoint import (
     budget_summary,
-    conditions_view,
     recomputation_view,
     trade_off_view,
     why_unchanged,
 )
 from torchtailor.report.chunk import regions_view
 from torchtailor.report.offload import offload_view
-from torchtailor.report.plan import plan_heading
+from torchtailor.report.plan import plan_heading, plan_lead
 from torchtailor.report.terminal import plain, stack
-from torchtailor.report.verdict import fits, verdict
 
 
 def fit_view(plan: FitRecord) -> RenderableType:
@@ -24,9 +22,9 @@ def fit_view(plan: FitRecord) -> RenderableType:
         changes.append(plain(f"TRL's loss takes {plan.loss_tile:,} words of the vocabulary at a time."))
     return stack(
         [
+            plan_lead(plan, plan.terms),
             plan_heading(plan, "plan"),
             budget_summary(plan, plan.terms),
-            None if fits(plan.after) else verdict(plan.after),
             *(
                 changes
                 if any(changes)
@@ -36,6 +34,5 @@ def fit_view(plan: FitRecord) -> RenderableType:
             if plan.loss_only
             else None,
             trade_off_view(plan.trade_offs),
-            conditions_view(plan, plan.terms),
         ]
     )

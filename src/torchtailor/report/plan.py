@@ -5,9 +5,11 @@ from collections.abc import Callable
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from torchtailor.records.budget import Terms
 from torchtailor.records.plan import PlanRecord
 from torchtailor.report.sections import describe_step
-from torchtailor.report.terminal import columns, plain
+from torchtailor.report.terminal import bullets, columns, plain, stack
+from torchtailor.report.verdict import Verdict, against_budget, assumptions_of, on_device, verdicts_view
 from torchtailor.units import format_bytes, format_count, format_seconds
 
 SLOW = 3
@@ -18,6 +20,25 @@ def slowdown(plan: PlanRecord) -> float:
     """Return how many times as long the step is predicted to take under the plan."""
     before, after = plan.before.seconds, plan.after.seconds
     return after.total / before.total if before and after and before.total else 1.0
+
+
+def plan_lead(plan: PlanRecord, terms: Terms, ranks: str = "") -> RenderableType:
+    """Return what a plan achieves, and on which conditions. `ranks` describes a plan for several devices."""
+    kept, peak = against_budget(plan.after, terms.budget), format_bytes(plan.after.memory.peak)
+    if kept.colour == "green":
+        budget = f"the budget of {format_bytes(terms.budget)}"
+        if ranks:
+            headline = f"{ranks}, each rank keeps {budget}, with a peak of {peak}."
+        else:
+            headline = f"Keeps {budget}, with a peak of {peak}, in {slowdown(plan):.2f}x the time."
+        kept = Verdict("green", headline)
+    conditions = (*terms.conditions, *assumptions_of(plan.after))
+    return stack(
+        [
+            verdicts_view(kept, on_device(plan.after)),
+            bullets("The budget holds on these conditions", conditions),
+        ]
+    )
 
 
 def plan_heading(plan: PlanRecord, what: str) -> RenderableType:

@@ -10,17 +10,20 @@ from torchtailor.records.profile import Phases, ProfileRecord, StepSummary
 from torchtailor.report import measured
 from torchtailor.report.modules import module_tree, top_modules
 from torchtailor.report.speed import bounds_by_kind, communication, speed
-from torchtailor.report.terminal import bullets, columns, plain, stack
-from torchtailor.report.verdict import remedy_lines, verdict
+from torchtailor.report.terminal import columns, plain, stack
+from torchtailor.report.verdict import profile_lead
 from torchtailor.units import format_bytes, format_count, format_seconds, format_share
 
 MEMORY_KINDS = ("parameters", "buffers", "inputs", "gradients", "optimizer", "activations", "temporary")
 _BAR_WIDTH = 30
 
 
-def profile_view(profile: ProfileRecord, depth: int | None = None) -> RenderableType:
+def profile_view(
+    profile: ProfileRecord, depth: int | None = None, budget: int | None = None
+) -> RenderableType:
     return stack(
         [
+            profile_lead(profile, budget),
             heading(profile),
             totals(profile),
             speed(profile),
@@ -28,16 +31,10 @@ def profile_view(profile: ProfileRecord, depth: int | None = None) -> Renderable
             measured.rates(profile),
             measured.ranks(profile),
             memory(profile),
-            verdict(profile),
-            bullets("The peak with other training arguments", remedy_lines(profile.remedies)),
             module_tree(profile, depth),
             measured.latencies(profile, depth),
             top_modules(profile),
             bounds_by_kind(profile),
-            bullets(
-                "Uncounted: these ops have no rule, so the totals omit them", profile.uncounted, "yellow"
-            ),
-            bullets("Assumptions", profile.assumptions),
         ]
     )
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 
 from torchtailor.records.shard import Collective, ShardRecord, Weight
-from torchtailor.report.checkpoint import budget_summary, conditions_view, fold_names, recomputation_view
+from torchtailor.report.checkpoint import budget_summary, fold_names, recomputation_view
 from torchtailor.report.chunk import regions_view
-from torchtailor.report.plan import plan_heading
+from torchtailor.report.plan import plan_heading, plan_lead
 from torchtailor.report.terminal import Dotted, columns, plain, stack
 from torchtailor.report.tree import any_layer
 from torchtailor.units import format_bytes, format_seconds, format_shape
@@ -19,6 +19,7 @@ _MOST_COLLECTIVES = 30
 def shard_view(plan: ShardRecord, *, whole: bool = False) -> RenderableType:
     return stack(
         [
+            plan_lead(plan, plan.terms, f"On a mesh of {format_shape(plan.mesh)}"),
             Group(plan_heading(plan, "shard plan"), plain(_mesh_line(plan))),
             Group(
                 budget_summary(plan, plan.terms),
@@ -29,7 +30,6 @@ def shard_view(plan: ShardRecord, *, whole: bool = False) -> RenderableType:
             _collectives_view(plan.collectives, None if whole else _MOST_COLLECTIVES),
             regions_view(plan.schedule.rewrites, plan.before.step.model),
             recomputation_view(plan.schedule.recomputation),
-            conditions_view(plan, plan.terms),
         ]
     )
 

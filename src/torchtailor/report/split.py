@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from torchtailor.records.split import LeftBehind, Part, SplitRecord
 from torchtailor.report.plan import plan_heading
 from torchtailor.report.terminal import bullets, columns, plain, stack
+from torchtailor.report.verdict import uncounted_view
 from torchtailor.units import format_bytes, format_count, format_seconds, format_share
 
 _MOST_ROWS = 40
@@ -19,13 +20,13 @@ def split_view(plan: SplitRecord, *, whole: bool = False) -> RenderableType:
     rows = None if whole else _MOST_ROWS
     return stack(
         [
-            plan_heading(plan, "split"),
             _summary(plan),
+            bullets("Assumptions", plan.before.assumptions),
+            uncounted_view(plan.after),
+            plan_heading(plan, "split"),
             _parts(plan.parts, rows) if plan.parts else None,
             bullets("Ops in the accelerator's parts", _shortened(_contents(plan.parts), rows)),
             bullets("Left on the CPU", _shortened(_reasons(plan.left_behind), rows)),
-            bullets("Uncounted: these ops have no rule, so FLOPs omit them", plan.after.uncounted, "yellow"),
-            bullets("Assumptions", plan.before.assumptions),
         ]
     )
 

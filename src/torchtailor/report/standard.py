@@ -5,12 +5,11 @@ from collections import defaultdict
 from rich.console import Group, RenderableType
 
 from torchtailor.records.parallel import Ranked, StandardRecord
-from torchtailor.report.checkpoint import budget_summary, conditions_view
+from torchtailor.report.checkpoint import budget_summary
 from torchtailor.report.launchers import LAUNCHERS, Launcher
-from torchtailor.report.plan import plan_heading
+from torchtailor.report.plan import plan_heading, plan_lead
 from torchtailor.report.speed import communication
 from torchtailor.report.terminal import bullets, columns, plain, stack
-from torchtailor.report.verdict import verdict
 from torchtailor.units import format_bytes, format_seconds, format_share
 
 _MOST_ROWS, _MOST_NAMED = 15, 3
@@ -20,14 +19,13 @@ def standard_view(plan: StandardRecord, *, whole: bool = False) -> RenderableTyp
     launchers = LAUNCHERS.values() if plan.after.step.train else ()
     return stack(
         [
+            plan_lead(plan, plan.terms, f"With {plan.parallel}"),
             Group(plan_heading(plan, "standard plan"), plain(f"Layout  {plan.parallel}")),
             Group(budget_summary(plan, plan.terms), plain("Before is one device. After is one rank.")),
-            verdict(plan.after),
             _ranking_view(plan, None if whole else _MOST_ROWS),
             _rejected_view(plan.rejected),
             communication(plan.after),
             *(_launcher_view(plan, launcher) for launcher in launchers),
-            conditions_view(plan, plan.terms),
         ]
     )
 

@@ -34,7 +34,7 @@ def estimate(
         Degrees.parse(parallel)  # before the model is built
     with options.settled(limit, parallel=parallel).step() as step:
         profile = step.label(step.run(torchtailor.estimate, parallel=parallel))
-    output.emit(profile, profile_view(profile, depth), limit)
+    output.emit(profile, profile_view(profile, depth, limit), limit)
     if limit is not None and (peak := profile.memory.peak) > limit:
         raise BudgetError(
             f"The peak of {format_bytes(peak)} is {format_bytes(peak - limit)} over the budget of "
