@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import io
+import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -13,15 +13,14 @@ from typer import Option
 import torchtailor
 from torchtailor.cli.options import StepOptions
 from torchtailor.cli.streams import foreign_output_to_stderr, tell
-from torchtailor.errors import BudgetError, InputError, TraceError
+from torchtailor.errors import BudgetError, InputError, TailorError, TraceError
 from torchtailor.records.plan import PlanRecord
 from torchtailor.records.profile import ProfileRecord
 from torchtailor.report.verdict import fits
 
 Planned = TypeVar("Planned", bound=PlanRecord)
 
-_FIRST_SIZES = {"batch": (2, 1), "seq": (512, 32, 2)}
-_BACK_OFF = 25
+_FIRST_SIZES = {"batch": 2, "seq": 512}
 
 Batch = Annotated[
     str | None,
@@ -89,35 +88,38 @@ def largest_plan(
     options: StepOptions, name: str, keywords: dict[str, Any], plan_for: Callable[[StepOptions], Planned]
 ) -> Planned:
     """Return the plan for the largest size that `fit(**keywords)` brings within its budget, to 1%."""
-    from torchtailor.passes.fit.outlook import may_fit
-    from torchtailor.profiling.size_search import largest_accepted
+    from torchtailor.passes.fit.outlook import least_share
+    from torchtailor.profiling.size_search import largest_feasible
 
     def sized(size: int) -> StepOptions:
         return StepOptions(**{**vars(options), name: size})
 
-    @functools.cache
-    def outlook(size: int, thorough: bool = False) -> bool | None:
-        """`None` for a size that does not run, as with batch norm on one row or beyond the last position."""
+    failures: dict[int, TailorError] = {}
+
+    def demand_of(size: int) -> float | None:
+        """Infinite for a size that does not run, as one beyond the model's last position."""
         tell(f"Trying --{name} {size}.")
-        quiet = contextlib.redirect_stderr(io.StringIO())
-        with contextlib.suppress(TraceError, InputError), quiet, sized(size).step() as step:
-            return step.run(may_fit, thorough=thorough, **keywords)
-        return None
+        try:
+            with contextlib.redirect_stderr(io.StringIO()), sized(size).step() as step:
+                return step.run(least_share, **keywords)
+        except (TraceError, InputError) as error:
+            failures[size] = error
+            return math.inf
 
     with foreign_output_to_stderr():
-        start = next((size for size in _FIRST_SIZES[name] if outlook(size)), None)
-        size = start or _FIRST_SIZES[name][-1]
-        if start:
-            size = largest_accepted(lambda size: bool(outlook(size)), size, 7 * size)
-            size = largest_accepted(lambda size: bool(outlook(size, True)), size, size // 100 + 1)
-    step = max(size // _BACK_OFF, 1)
-    while True:  # a forecast may be a little too hopeful
+        size = largest_feasible(demand_of, _FIRST_SIZES[name])
+    step = max(size // 100, 1)
+    while True:  # the size may be only predicted to fit
         try:
             plan = plan_for(sized(size))
             if fits(plan.after) or keywords["budget"] is not None or size == 1:
-                tell(f"The largest --{name} that fits is {size}.")
-                return plan
+                break
         except BudgetError:
-            if not start or size == 1:
+            if size == 1:
                 raise
         size, step = max(size - step, 1), 2 * step
+    if failure := failures.get(size + 1):
+        reason = str(failure).partition("\n")[0]
+        tell(f"Warning: Memory is not the limit: size {size + 1:,} does not run. {reason}")
+    tell(f"The largest --{name} that fits is {size}.")
+    return plan

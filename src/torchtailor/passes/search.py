@@ -78,9 +78,6 @@ class PlanSearch(Protocol):
 
     def search(self, limit: int | None) -> Candidate: ...
 
-    def attempt(self, limit: int) -> Candidate | None:
-        """Return a plan within the limit, or give up where `search` would look for the smallest."""
-
     def forecast(self, limit: int | None) -> TradeOff: ...
 
     def trade_offs(self, chosen: Candidate) -> list[TradeOff]: ...
@@ -105,10 +102,6 @@ class Planner:
 
     def search(self, limit: int | None) -> Candidate:
         return self._ask(limit, lambda first: first.search(limit))
-
-    def attempt(self, limit: int) -> Candidate | None:
-        may_keep = self.before.needed <= limit or self._ask(limit, lambda first: first.may_keep(limit))
-        return found if may_keep and (found := self.search(limit)).needed <= limit else None
 
     def propose(self, limit: int) -> Candidate:
         return self._ask(limit, lambda first: first.propose(limit))

@@ -1,5 +1,6 @@
 """Finds the largest size whose peak is within a limit, from as few peaks as it can."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ _MOST_GROWTH = 32
 _SURELY_GROWN = 2**15
 _PATIENCE = 3
 _BLIND_GROWTH, _ENDLESS = 4, 1 << 26
+_JUST_ABOVE = 1.005
 
 
 def largest_within(limit: int, peak_of: Callable[[int], float], start: int, start_peak: float) -> int:
@@ -81,17 +83,39 @@ def _halfway(low: int, high: int) -> int:
     return low + 1 if low.bit_count() == 1 else (low + high) // 2
 
 
-def largest_accepted(is_accepted: Callable[[int], bool], start: int, step: int) -> int:
-    """Return a size within 1% of the largest that is accepted, where no peak tells how far off that is.
+def largest_feasible(demand_of: Callable[[int], float | None], start: int) -> int:
+    """Return the size at which the demand reaches 1, or 1 if none will do, for when each demand is costly.
 
-    `start` must be accepted, and the next try is `step` further.
+    The result may be only predicted, but a size within 1% above it is known to be too large.
+    `demand_of` gives `None` for a size that passes without a search, and infinity for one that does not run.
     """
-    low, high = start, start + step
-    while is_accepted(high):
-        if high > _ENDLESS:
-            raise InputError(f"Even size {high:,} fits, so there is no largest size.")
-        low, high = high, high + (high - low) * _BLIND_GROWTH
-    while high > low + max(low // 100, 1):
-        middle = max(math.isqrt(low * high), low + 1)
-        low, high = (middle, high) if is_accepted(middle) else (low, middle)
-    return low
+    demands: dict[int, float] = {}
+    low, high, size = 0, math.inf, start
+    for tries in itertools.count(1):
+        if (demand := demand_of(size)) is not None and demand < math.inf:
+            demands[size] = demand
+        low, high = (size, high) if (demand or 0) <= 1 else (low, size)
+        if low > _ENDLESS:
+            raise InputError(f"Even size {low:,} fits, so there is no largest size.")
+        crossing = _where_demand_is_one(demands, size) if size in demands else None
+        if crossing is not None and not low <= crossing < high:
+            crossing = None
+        is_trusted = crossing is not None and size == high and len(demands) > 1
+        best = max(int(crossing or 0) if is_trusted else low, 1)
+        if high <= best + max(best // 100, 1):
+            break
+        is_stalling = high < math.inf and len(demands) > 2 * _PATIENCE and tries % 2
+        if crossing is None or is_stalling:
+            size = low * _BLIND_GROWTH if high == math.inf else _halfway(max(low, 1), int(high))
+        else:  # just above the crossing, where a failure ends the search
+            size = int(min(max(crossing * _JUST_ABOVE, 1) + 1, high - 1, size * _MOST_GROWTH))
+    return best
+
+
+def _where_demand_is_one(demands: dict[int, float], size: int) -> float | None:
+    """Draw a line from the demand at `size` through the nearest other one, or else through the origin."""
+    other = min(demands.keys() - {size}, key=lambda each: abs(each - size), default=0)
+    slope = (demands[size] - demands.get(other, 0)) / (size - other)
+    if slope <= 0:
+        return 0.0 if demands[size] > 1 else None
+    return max(size + (1 - demands[size]) / slope, 0.0)

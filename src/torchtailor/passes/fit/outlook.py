@@ -1,4 +1,4 @@
-"""Whether `fit` is likely to find a plan, for much less work than finding it."""
+"""How far a step is from the largest for which `fit` finds a plan."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +9,12 @@ from torchtailor.passes.levers import planner_for
 from torchtailor.passes.offload.search import requested
 from torchtailor.passes.own_checkpointing import OwnCheckpointingOff
 from torchtailor.passes.progress import searching
+from torchtailor.passes.transform import Candidate
 from torchtailor.profiling.gpu_memory import budgets_to_try
 from torchtailor.profiling.jobs import step_of
 
-_FEW_OPS = 3000
 
-
-def may_fit(
+def least_share(
     model: Any,
     args: Any,
     kwargs: Mapping[str, Any] | None,
@@ -24,13 +23,12 @@ def may_fit(
     loss_only: bool,
     offload: str | None,
     offload_budget: int | str | None,
-    thorough: bool,
     state: object = None,
     **options: Any,
-) -> bool:
-    """Take `fit`'s arguments. A small step is searched, and a large one only forecast.
+) -> float | None:
+    """Return what the smallest plan needs, as a share of the budget; `None` if the step fits as it is.
 
-    Only if `thorough` does that search go on to the smallest plan, which is slow and seldom needed.
+    It takes `fit`'s arguments. A forecast would be quicker, but can be twice the true minimum.
     """
     job = Job.of(step_of(model, args, kwargs, state=state, **options))
     step, allowed = job.step, requested(offload, offload_budget, job.step)
@@ -39,7 +37,12 @@ def may_fit(
         only_loss = check_loss_only(loss_only, step)
         planner = planner_for(padded(step), progress, outermost, loss_only=only_loss, offload=allowed)
         plain = planner.before
-        limit = budgets_to_try(plain.trace)[0] if budget is None else limit_of(budget, step) or 0
-        if plain.needed <= limit or len(plain.trace.ops) < _FEW_OPS:
-            return planner.search(limit).needed <= limit if thorough else planner.attempt(limit) is not None
-        return not thorough and planner.forecast(limit).peak <= limit
+        limit = budgets_to_try(plain.trace)[0] if budget is None else limit_of(budget, step) or 1
+
+        def share(found: Candidate) -> float:
+            reserved, capacity = found.trace.allocator() if budget is None else (None, None)
+            # Reserved memory is a need only if it is too much. Otherwise it includes a cache.
+            short = reserved / (capacity.total - capacity.context) if reserved and capacity else 0
+            return max(found.needed / limit, short if short > 1 else 0)
+
+        return None if share(plain) <= 1 else share(planner.search(None))
