@@ -65,6 +65,12 @@ def test_a_plan_leads_with_its_budget_and_conditions(name):
     assert conditions.startswith("The budget holds on these conditions") and "runs on cpu" in conditions
 
 
+def test_a_plans_time_includes_the_python_of_its_checkpoints():
+    plan = tt.load(FIXTURES / "fit-plan-v1-function.json")
+    assert plan.after.seconds.total < 1.3 * plan.before.seconds.total < plan.trade_offs[0].seconds
+    assert "in about 2.1x the time" in paragraphs(plan)[0] and "checkpoints adds about" in str(plan)
+
+
 def test_a_diff_leads_with_its_ratios(tmp_path):
     small = sample_profile()
     large = sample_profile(memory=dataclasses.replace(small.memory, peak=12 * GIB))
