@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import _C, Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 
 def collective(name: str, former_name: str) -> Callable[..., Any]:
@@ -27,6 +28,11 @@ def hollow_out(module: nn.Module) -> None:
     """Have a replica's module call its first argument on the others, without its own hooks."""
     hooks: dict[str, Any] = {"_forward_pre_hooks": {}, "_forward_hooks": {}}
     vars(module).update(hooks, forward=operator.call, _compiled_call_impl=None)
+
+
+def map_tensors(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to the tensors of one class among an op's arguments or results."""
+    return tree_map_only(kind, function, value)
 
 
 def group_named(name: Any) -> dist.ProcessGroup:

@@ -1,13 +1,15 @@
 """The symbolic sizes of a graph that was exported with dynamic shapes, and the conditions on them."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
 
 Expression = Any
 Symbolic: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -39,6 +41,38 @@ def evaluate(expression: Expression, values: Mapping[Any, Any]) -> Any:
     if isinstance(value, sympy.logic.boolalg.BooleanAtom):
         return bool(value)
     return int(value) if value.is_Integer else float(value)
+
+
+class Formula:
+    """Expressions as Python code, which is a hundred times faster than `evaluate`."""
+
+    def __init__(self, expressions: Iterable[Expression]) -> None:
+        self._code = _compiled(tuple(expressions))
+
+    @classmethod
+    def of_sizes(cls, sizes: Iterable[Any]) -> "Formula":
+        return cls(
+            expression_of(size) if isinstance(size, Symbolic) else sympy.sympify(size) for size in sizes
+        )
+
+    def __call__(self, values: Mapping[str, int]) -> tuple[Any, ...]:
+        """`values` are by the symbols' names."""
+        results: tuple[Any, ...] = eval(self._code, _FUNCTIONS, values)
+        return results
+
+
+_FUNCTIONS = dict(SYMPY_INTERP)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(expressions: tuple[Expression, ...]) -> Any:
+    text = "".join(f"{PythonPrinter().doprint(each)}, " for each in expressions)
+    return compile(f"({text})", "<sizes>", "eval")
+
+
+def assume_equal(size: Any, other: Any) -> None:
+    """During an export, make two sizes one symbol."""
+    torch._check(size == other)
 
 
 def upper_bound(size: Any) -> int | None:

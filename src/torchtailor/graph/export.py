@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torchtailor._torch import export as private
 from torchtailor.errors import TraceError
 from torchtailor.graph.origin import Locator, origin, user_line
 from torchtailor.graph.state import MISSING, Slot, StateWatch, contents, model_tensors
+from torchtailor.graph.symbols import Symbols
 from torchtailor.graph.watch import watching
 from torchtailor.state.settings import settings_of
 from torchtailor.state.snapshot import borrowed
@@ -69,9 +70,11 @@ class Exported:
 
         Devices, the grad mode and autocast are for the caller to compare.
         """
+        return signature(args, kwargs) == self._arguments and self.matches_model(model)
+
+    def matches_model(self, model: nn.Module) -> bool:
         return (
-            signature(args, kwargs) == self._arguments
-            and _model_signature(model) == self._model
+            _model_signature(model) == self._model
             and all(torch.equal(tensor, values) for tensor, values in self.read)
             and all(
                 old == _guard(slot.table(model).get(slot.attribute, MISSING))
@@ -82,7 +85,7 @@ class Exported:
     def bind(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> list[Tensor]:
         """The graph's arguments for this call, one for each placeholder."""
         state = (getattr(model.get_submodule(slot.module), slot.attribute) for slot in self.state.values())
-        return [*self.constants.values(), *state, *_flatten_call(args, kwargs).tensors]
+        return [*self.constants.values(), *state, *flatten_call(args, kwargs).tensors]
 
     def run(
         self,
@@ -90,15 +93,23 @@ class Exported:
         args: Any = (),
         kwargs: Keywords = None,
         graph: Callable[..., Sequence[Tensor]] | None = None,
+        replaced: Collection[Node] = (),
     ) -> Any:
         """Compute `model(*args, **kwargs)` with `graph`, or else with the exported graph.
 
-        Like the model, it updates a cache among the arguments and assigns the model's attributes.
+        Like the model, it updates a cache among the arguments and assigns the model's attributes. Inputs
+        that the call has `replaced` in their objects leave those at once. The graph gets each in a list, and
+        frees it by taking it out.
         """
-        tensors = self.bind(model, args, kwargs)
-        results = (graph or self.graph_module)(*tensors)
+        tensors: list[Any] = self.bind(model, args, kwargs)
+        structure, objects = flatten_call(args, kwargs)[::2]
+        values, first = list(tensors), len(tensors) - len(self.inputs)
+        if replaced:
+            for at in (at for at, node in enumerate(self.inputs, first) if node in replaced):
+                values[at], tensors[at] = [tensors[at]], None
+            build(structure, tensors[first:], objects, self._changed_arguments)
+        results = (graph or self.graph_module)(*values)
         tensors = [*tensors[len(self.constants) :], *results]
-        objects = _flatten_call(args, kwargs).objects
         (output, assigned), _ = build(self.result, tensors, objects, self._changed_arguments)
         for slot, value in zip(self._overwritten, assigned, strict=True):
             if value is MISSING:
@@ -118,6 +129,7 @@ def export(
     device: torch.device | str | None = None,
     root_hooks: bool = True,
     dynamic: bool = False,
+    symbols: Sequence[Hashable] = (),
 ) -> Exported:
     """Reads no values, allocates no activations and leaves the model and the arguments as they were.
 
@@ -125,13 +137,14 @@ def export(
     shows in the values' dtypes but adds no nodes: run the graph under it too. `meta` tensors stand for
     tensors on `device`, which by default is where the others are, or the CPU. A graph that is to stand in
     for `model.forward` needs `root_hooks=False`, or the model's own hooks would run twice. With
-    `dynamic`, the inputs' sizes are symbolic: see `graph.template`.
+    `dynamic`, the inputs' sizes are symbolic: see `graph.template`. With `symbols`, only the numbers that
+    have a label there are, and `inputs` ends with their lenders: see `graph.symbols`.
     """
     checks.graph_capture()
     with borrowed(model):
         if train is not None and not (train and model.training):
             model.train(train)
-        capture = _Capture(model, _flatten_call(args, kwargs), root_hooks)
+        capture = _Capture(model, flatten_call(args, kwargs), root_hooks, symbols)
         tensors = [*capture.state.values(), *capture.call.tensors]
         place = torch.device(device or next((t.device for t in tensors if not t.is_meta), "cpu"))
         with (
@@ -144,10 +157,11 @@ def export(
 
 def signature(args: Any = (), kwargs: Keywords = None) -> Hashable:
     """Return a key that is equal for calls which differ only in their tensors' values and devices."""
-    return _describe(_flatten_call(args, kwargs))
+    return _describe(flatten_call(args, kwargs))
 
 
-def _flatten_call(args: Any, kwargs: Keywords) -> Flat:
+def flatten_call(args: Any, kwargs: Keywords) -> Flat:
+    """Flatten a call so that its tensors come in the order of a graph's inputs."""
     positional = (args,) if isinstance(args, Tensor) else tuple(args)
     return flatten((positional, tuple((kwargs or {}).items())))
 
@@ -174,7 +188,8 @@ def _guard(value: Any) -> Constant | None:
 class _Capture:
     """Runs the model as a function of tensors, its own among them, and notes what else it did."""
 
-    def __init__(self, model: nn.Module, call: Flat, root_hooks: bool) -> None:
+    def __init__(self, model: nn.Module, call: Flat, root_hooks: bool, symbols: Sequence[Hashable]) -> None:
+        self.symbols = Symbols(call, symbols)
         self.function = model if root_hooks else model.forward
         self.model, self.call, self.locator = model, call, Locator(model)
         self.slots = model_tensors(model)
@@ -188,12 +203,9 @@ class _Capture:
         self, examples: Sequence[Tensor], device: torch.device, dynamic: bool
     ) -> torch.export.ExportedProgram:
         trace = self._trace
-        free = (
-            [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in self.call.tensors]
-            if dynamic
-            else None
-        )
-        shapes = free and ((*[None] * len(self.state), *free),)
+        dims = [list(range(t.dim())) for t in self.call.tensors] if dynamic else self.symbols.dims
+        free = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in dims]
+        shapes = ((*[None] * len(self.state), *free),) if any(dims) else None
 
         class Function(nn.Module):
             def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -203,8 +215,8 @@ class _Capture:
             with private.quiet():
                 program = torch.export.export(
                     Function(),
-                    (private.fake_like(examples, device),),
-                    dynamic_shapes=shapes or None,
+                    (private.fake_like([*examples, *self.symbols.lenders], device),),
+                    dynamic_shapes=shapes,
                     strict=False,
                 )
         except ExportError:
@@ -218,8 +230,9 @@ class _Capture:
 
     def _trace(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         stand_ins = dict(zip(map(id, self.state.values()), tensors, strict=False))
-        inputs = tensors[len(self.state) :]
-        (args, keywords), objects = build(self.call.structure, inputs)
+        count = len(self.state) + len(self.call.tensors)
+        tensors, inputs, lenders = tensors[:count], tensors[len(self.state) : count], tensors[count:]
+        (args, keywords), objects = build(self.symbols.bind(self.call.structure, inputs, lenders), inputs)
         before = flatten((), tensors, objects).structure
         self.locator.entry = sys._getframe()
         watch = private.watch_tracer(self.locator.mark, self.locator.inside, self.outsiders.append)

@@ -1,7 +1,7 @@
 """A graph with symbolic sizes, from which one for given sizes is made without running the model's Python."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,11 @@ class Template:
     `static` is the same call's plain export, and `spare` are the placeholders that only lent their symbols.
     """
 
-    def __init__(self, graph: Graph, static: Graph, spare: Sequence[Node] = ()) -> None:
+    def __init__(self, graph: Graph, static: Graph | None = None, spare: Sequence[Node] = ()) -> None:
         if any(node.op == "get_attr" for node in graph.nodes):
             raise ExportError("it has a region with a graph of its own")
-        _drop_whole_slices(graph, static)
+        if static is not None:
+            _drop_whole_slices(graph, static)
         self.nodes = [node for node in graph.nodes if node not in spare and not _is_about_sizes(node)]
         examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
         self.conditions = conditions_on(
@@ -83,8 +84,8 @@ class UnknownSizeError(LookupError):
 class Sizes:
     """The values of a template's symbols in one call, as far as they are known."""
 
-    def __init__(self, template: Template) -> None:
-        self._values: dict[Any, Any] = {}
+    def __init__(self, template: Template, values: Mapping[Any, Any] | None = None) -> None:
+        self._values = dict(values or {})
         self._known: dict[Expression, Any] = {}
         self._open: list[tuple[Expression, Any]] = [(condition, True) for condition in template.conditions]
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchtailor.runtime.forward_overrides import bare
+
 Conversion = Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
 """From a function that reads the checkpoint's tensors by key, to some of the model's by name."""
 
@@ -21,7 +23,10 @@ def conversions_for(model: nn.Module, keys: list[str]) -> tuple[dict[str, str], 
     if package is None or not isinstance(base, package.PreTrainedModel):
         return {key: key for key in keys}, []
     loading = importlib.import_module("transformers.core_model_loading")
-    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(base)
+    # The rules go by the names of classes, which FSDP2 changes.
+    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(
+        bare(base)
+    )
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     names = {without_adapters(name): tensor for name, tensor in base.state_dict().items()}

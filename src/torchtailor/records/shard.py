@@ -100,6 +100,8 @@ class Setting:
     per_rank_batch: bool
     may_recompute: bool
     time_limit: float
+    cuts_cache: bool = False
+    """Whether a KV cache stays cut between calls. In plans of version 1 it is whole."""
 
 
 @dataclass(frozen=True, repr=False)

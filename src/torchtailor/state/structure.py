@@ -8,12 +8,13 @@ import enum
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Size, Tensor, nn
+from torch import Size, SymBool, SymFloat, SymInt, Tensor, nn
 
 _HEAP_TYPE = 1 << 9
+_ATOMS = (nn.Module, enum.Enum, SymInt, SymFloat, SymBool)
 
 
 class TensorAt(NamedTuple):
@@ -80,7 +81,7 @@ def is_mutable(cls: Any) -> bool:
     if issubclass(cls, (list, dict, types.SimpleNamespace)):
         return True
     in_python = all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]) and cls is not object
-    return in_python and cls.__new__ is object.__new__ and not issubclass(cls, (nn.Module, enum.Enum))
+    return in_python and cls.__new__ is object.__new__ and not issubclass(cls, _ATOMS)
 
 
 @functools.cache
@@ -148,6 +149,38 @@ class _Walk:
             tuple((key, self.refer(child)) for key, child in items),
             tuple((name, self.refer(child)) for name, child in attributes_of(item).items()),
         )
+
+
+def references_in(structure: Structure, roots: Sequence[Reference] | None = None) -> Iterator[Reference]:
+    """Yield all that a structure holds, or only what can be reached from `roots`."""
+    objects = map(ObjectAt, range(len(structure.records)))
+    pending, seen = [structure.root, *objects] if roots is None else list(roots), set()
+    for reference in pending:
+        if isinstance(reference, TupleOf):
+            pending += reference.items
+        elif isinstance(reference, ObjectAt) and reference.record not in seen:
+            seen.add(reference.record)
+            record = structure.records[reference.record]
+            pending += (item for _, item in (*record.items, *record.attributes))
+        yield reference
+
+
+def with_constants(structure: Structure, replace: Callable[[Any], Any]) -> Structure:
+    """Return a structure with `replace(value)` for each constant. It asks for them in a fixed order."""
+
+    def changed(reference: Reference) -> Reference:
+        if isinstance(reference, Constant):
+            return reference if (new := replace(reference.value)) is reference.value else Constant(new)
+        if isinstance(reference, TupleOf):
+            return TupleOf(reference.cls, tuple(map(changed, reference.items)))
+        return reference
+
+    root = changed(structure.root)
+    records = (
+        Record(cls, *(tuple((key, changed(item)) for key, item in pairs) for pairs in contents))
+        for cls, *contents in structure.records
+    )
+    return Structure(root, tuple(records))
 
 
 def build(

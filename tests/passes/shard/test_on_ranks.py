@@ -10,6 +10,7 @@ import torch
 import train_sharded
 from torch import nn
 
+from support import decoding_ranks as decoding
 from support import quantized_ranks
 from support import random_sharding as drawn
 from support import shard_cases as cases
@@ -51,6 +52,13 @@ def test_two_ranks():
         (habits.changed_after_a_call, LINE),
         (habits.installs_a_hook_once, LINE),
         (habits.parts_by_themselves, LINE),
+        (decoding.generates, "llama", LINE, "beams", "static"),
+        (decoding.a_loop_by_hand, LINE),
+        (decoding.a_cache_of_its_own, LINE),
+        (decoding.a_planned_step, LINE, "dynamic"),
+        (decoding.its_own_call_planned_again, LINE),
+        (decoding.from_save_pretrained, "mixtral"),
+        (decoding.from_save_pretrained, "gpt_neox"),
     )
 
 

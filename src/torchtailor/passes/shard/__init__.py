@@ -130,7 +130,10 @@ def plan_step(
     )
     switches = bool(loss_only), bool(per_rank_batch), may_recompute
     meshes = meshes_of(mesh, network.node_size, pins)
-    settings = [Setting(shape, network.along(shape), limit, *switches, float(time_limit)) for shape in meshes]
+    settings = [
+        Setting(shape, network.along(shape), limit, *switches, float(time_limit), cuts_cache=True)
+        for shape in meshes
+    ]
     with collector_paused():
         before = summarise(trace_step(_on_one_device(step, settings[0])))
         capture = Capture(step, settings[0], home_device([step.model], (step.args, step.kwargs)))
@@ -182,6 +185,7 @@ def _conditions(best: Proposal) -> tuple[str, ...]:
         f"Each rank runs on {step.device.name}.": True,
         "Each rank passes its own batch.": setting.per_rank_batch,
         "Each rank passes the same whole batch.": not setting.per_rank_batch,
+        "The KV cache comes cut, as an earlier call leaves it.": bool(best.problem.cache_inputs),
         "Only the loss is held during backward.": step.train,
         "The optimizer updates each element by itself, as SGD and Adam do.": step.optimizer is not None,
         "Each rank holds the quantised layers whole.": bool(best.problem.source.handles),

@@ -112,7 +112,7 @@ class RankStep:
         self, problem: Problem, assignment: Assignment, rank: Rank, used: Collection[str] | None = None
     ) -> None:
         """`used` names the regions that it needs modules for. By default it has all."""
-        source, step = problem.source, problem.step
+        source, step = problem.source, problem.step_on(rank)
         self._comm = comm = GhostCollectives(rank, step.device.backend == "cpu", problem.setting.links)
         shapes = {
             source.weights[node]: local_shape(layout, source.shapes[node], rank)
@@ -138,7 +138,7 @@ class RankStep:
             def run(*tensors: Tensor) -> Any:
                 return code(0, *with_handles(tensors, source.handles, layers.__getitem__))
 
-            return source.exported.run(module, args, kwargs, graph=run)
+            return source.exported.run(module, args, kwargs, run, problem.capture.cache.replaced)
 
         override_forward(model, forward)
         self.step = dataclasses.replace(step, model=model)

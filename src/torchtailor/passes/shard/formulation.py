@@ -181,7 +181,7 @@ class Formulation:
         prices = self._prices(node, tuple(use for _, use in users))
         self.ilp.spend(prices.seconds)
         hold(prices.returned, self._turn - 1, self._turn - 1)
-        if node.op == "placeholder":
+        if node.op == "placeholder" and node not in self._problem.capture.cache.replaced:
             self._add_resident(node, prices.own)
         elif not self._is_alias(node):
             hold(prices.own, made, done)

@@ -61,7 +61,7 @@ class Groups:
         self._number_blocks()
         self._all_options = functools.cache(self._all_options_of)
         self._following = functools.cache(self._following_options)
-        self._only_replicated = functools.cache(lambda kind: Options(kind, (kind.replicated,)))
+        self._only = functools.cache(lambda kind, strategy: Options(kind, (strategy,)))
         self._resolved: dict[Node, Spread] = {}
         largest = max(map(self._whole_bytes, self._source.shapes), default=0)
         self._negligible = max(_NEGLIGIBLE_BYTES, largest // (8 * problem.world))
@@ -121,8 +121,10 @@ class Groups:
 
     def _op(self, node: Node) -> Spread:
         kind = self._problem.kinds[node]
-        if not kind.factors or self._is_negligible(node):
-            group, options = self.fixed, self._only_replicated(kind)
+        if node in self._problem.forced:
+            group, options = self.fixed, self._only(kind, self._problem.forced[node])
+        elif not kind.factors or self._is_negligible(node):
+            group, options = self.fixed, self._only(kind, kind.replicated)
         elif (position := self._leader(node)) is not None:
             group, layouts = self._settled(self._source.operands[node][position])
             options = self._following(kind, position, layouts)

@@ -18,6 +18,8 @@ from torchtailor.passes.shard.layout import Layout
 from torchtailor.passes.shard.problem import Assignment, Problem
 from torchtailor.passes.shard.program import Code, Instruction, RankProgram
 from torchtailor.passes.shard.redistribute import Redistribute
+from torchtailor.passes.shard.strategies import Strategy
+from torchtailor.passes.shard.varying import LiveSizes, takes_sizes, varying_dims
 from torchtailor.passes.transform import Stack
 
 _SEED = "seed"
@@ -25,13 +27,19 @@ _item: Any = functools.cache(operator.itemgetter)  # the same function in blocks
 
 
 def build_program(
-    problem: Problem, assignment: Assignment, comm: Collectives, *, with_regions: bool
+    problem: Problem,
+    assignment: Assignment,
+    comm: Collectives,
+    *,
+    with_regions: bool,
+    live: LiveSizes | None = None,
 ) -> RankProgram:
     """Return a rank's program: a function of a seed that all share, and of the exported graph's arguments.
 
-    Only a program that gets wrappers needs its regions, whose code takes a while to generate.
+    Only a program that gets wrappers needs its regions, whose code takes a while to generate. With `live`,
+    the program takes a template's varying sizes from there.
     """
-    builder = _Builder(problem, assignment, comm)
+    builder = _Builder(problem, assignment, comm, live)
     for node in problem.source.ops:
         builder.add(node)
     outputs = [builder.output(index, node) for index, node in enumerate(problem.source.outputs)]
@@ -40,14 +48,21 @@ def build_program(
     return program._replace(regions=regions_of(program, problem.source.large)) if is_fitted else program
 
 
-def real_code(problem: Problem, assignment: Assignment, comm: Collectives) -> Code:
+def real_code(
+    problem: Problem, assignment: Assignment, comm: Collectives, live: LiveSizes | None = None
+) -> Code:
     wrappers = Stack(problem.step.device, assignment.transforms).wrappers
-    return build_program(problem, assignment, comm, with_regions=bool(wrappers)).with_wrappers(wrappers)
+    return build_program(problem, assignment, comm, with_regions=bool(wrappers), live=live).with_wrappers(
+        wrappers
+    )
 
 
 class _Builder:
-    def __init__(self, problem: Problem, assignment: Assignment, comm: Collectives) -> None:
+    def __init__(
+        self, problem: Problem, assignment: Assignment, comm: Collectives, live: LiveSizes | None
+    ) -> None:
         self.instructions: list[Instruction] = []
+        self._live = live
         self._problem, self._source, self._assignment, self._comm = problem, problem.source, assignment, comm
         self._made: set[Hashable] = set()
         self._calls: tuple[ModuleCall, ...] = ()
@@ -65,14 +80,18 @@ class _Builder:
         gathers: dict[int, Redistribute] = {}
         arguments = []
         for position, (value, layout) in enumerate(zip(source.operands[node], strategy.inputs, strict=True)):
-            if layout and value in source.from_weights and self._route(value, layout).gathers:
+            is_weight = value in source.from_weights and not any(varying_dims(value))
+            if layout and is_weight and self._route(value, layout).gathers:
                 gathers[position] = self._conversion(value, layout, self._cast(node, value))
             arguments.append(
                 self._local(value) if position in gathers else self._operand(node, position, layout)
             )
-        function = self._function(self._problem.kinds[node], strategy)
+        function = self._op(node, strategy)
         if node in source.rigid and node in source.shapes and not source.effects.bases(node):
-            function = functools.partial(_with_strides, function, node.meta["val"].stride())
+            plain = function
+            function = self._sized(
+                node, lambda whole: functools.partial(_with_strides, plain, whole.stride())
+            )
         if source.effects.is_random(node):
             # Ranks that hold the same piece draw the same numbers.
             place = [
@@ -96,6 +115,20 @@ class _Builder:
             ("mean", index), lambda rows: _ScaleGradient.apply(rows, 1 / self._problem.world), key
         )
 
+    def _op(self, node: Node, strategy: Strategy) -> Callable[..., Any]:
+        kind = self._problem.kinds[node]
+        is_plain = not any(kind.factors[choice.factor].runner for choice in strategy.choices if choice)
+        if self._live and (takes_sizes(node) or (any(varying_dims(node)) and not is_plain)):
+            return self._live.on_operands(node, functools.partial(kind.function, strategy, self._comm.rank))
+        return self._function(kind, strategy)
+
+    def _sized(self, value: Node, make: Callable[[Tensor], Callable[..., Any]]) -> Callable[..., Any]:
+        """Make a function from an example of the whole value: once, or in each call if its sizes vary."""
+        if not (self._live and any(varying_dims(value))):
+            return make(value.meta["val"])
+        example = self._live.example(value)
+        return lambda *operands: make(example())(*operands)
+
     def _emit(
         self, result: Hashable, function: Callable[..., Any], *arguments: Hashable, **details: Any
     ) -> Hashable:
@@ -108,6 +141,8 @@ class _Builder:
         if value.op == "get_attr":
             body = operator.attrgetter(str(value.target))(self._source.exported.graph_module)
             return self._emit(value, lambda: body)
+        if value in self._problem.capture.cache.replaced:
+            return self._emit(("local", value), list.pop, value)  # so that it is freed after its last use
         if value not in self._source.weights:
             return value
         # At its first use, so that backward hands its gradient over as soon as there is one.
@@ -120,8 +155,8 @@ class _Builder:
     def _operand(self, user: Node, position: int, layout: Layout | None) -> Hashable:
         value = self._source.operands[user][position]
         if layout is None and is_lender(user, position):
-            shape = self._source.shapes[value]
-            return self._emit((user, "lender"), lambda x: x.new_empty(()).expand(shape), self._local(value))
+            lend = self._sized(value, lambda whole: lambda x: x.new_empty(()).expand(whole.shape))
+            return self._emit((user, "lender"), lend, self._local(value))
         # A write may come between two users of a rigid value.
         return self._converted(value, layout, user if value in self._source.rigid else None)
 
@@ -129,7 +164,11 @@ class _Builder:
         local = self._local(value)
         if layout is None or value not in self._source.shapes or not self._route(value, layout).moves:
             return local
-        return self._emit((value, layout, owner), self._conversion(value, layout), local)
+        route, comm, subject = self._route(value, layout), self._comm, self._source.subject(value)
+        conversion = self._sized(
+            value, lambda whole: Redistribute.along(route, tuple(whole.shape), comm, subject)
+        )
+        return self._emit((value, layout, owner), conversion, local)
 
     def _route(self, value: Node, layout: Layout) -> Any:
         return self._problem.route(value, self._problem.layout_of(value, self._assignment), layout)

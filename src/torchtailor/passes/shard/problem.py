@@ -1,9 +1,11 @@
 """One call of a model on a mesh, and a way to run it."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -11,16 +13,18 @@ import torch
 from torch.fx import Node
 
 from torchtailor.errors import PlanError
-from torchtailor.graph.export import Exported, export
+from torchtailor.graph.export import Exported, export, flatten_call
 from torchtailor.passes.levers import in_order
 from torchtailor.passes.loss_only import loss_only
 from torchtailor.passes.shard.capture import ShardGraph
 from torchtailor.passes.shard.copies import batch_of, weightless, whole_batch
-from torchtailor.passes.shard.layout import Layout, from_dims, replicated
+from torchtailor.passes.shard.kv_cache import KvCache, cache_dims, find_cache, written_in_pieces
+from torchtailor.passes.shard.layout import Layout, Rank, from_dims, local_shape, replicated
 from torchtailor.passes.shard.own_batches import output_batch_dims
 from torchtailor.passes.shard.quantized import for_export
 from torchtailor.passes.shard.routes import Route, Router
 from torchtailor.passes.shard.strategies import Strategy, kinds_of
+from torchtailor.passes.shard.varying import varying_dims
 from torchtailor.passes.shard.watch import watched
 from torchtailor.passes.transform import Transform
 from torchtailor.profiling.step import Call, Step
@@ -30,6 +34,7 @@ from torchtailor.records.shard import Schedule, Setting
 from torchtailor.runtime.guards import Modes, call_key, named_call
 from torchtailor.runtime.overrides import override_forward
 from torchtailor.state.rng import RngState
+from torchtailor.state.structure import build
 
 Dims = tuple[int | None, ...]
 
@@ -49,19 +54,16 @@ class Assignment:
 class Capture:
     """A step's graph, for any mesh with this many ranks."""
 
-    def __init__(self, step: Step, setting: Setting, place: torch.device) -> None:
-        model = weightless(step.model)
-        self.step = step = dataclasses.replace(step, model=model)
-        step.set_mode()
-        if setting.loss_only:
-            override_forward(model, loss_only)
-        override_forward(model, watched)
+    def __init__(
+        self, step: Step, setting: Setting, place: torch.device, exported: Exported | None = None
+    ) -> None:
+        """`exported` is the step's graph, if a template has given it."""
+        self.step = step = _without_weights(step, setting)
         call: Call = step.args, step.kwargs
-        world = math.prod(setting.mesh)
-        whole = whole_batch(call, world) if setting.per_rank_batch else call
+        model, world, whole = step.model, math.prod(setting.mesh), _whole_call(step, setting)
         generators = RngState()
-        exportable = for_export(step)
-        exported = _export(exportable, whole, place)
+        exportable = functools.cache(lambda: for_export(step))
+        exported = exported or _export(exportable(), whole, place)
         self.has_drawn = generators.has_moved()
         """From Python's or NumPy's generator. Only planning heeds it: a loader's thread may draw too."""
         self.source = ShardGraph(exported, model, *whole, train=step.train)
@@ -69,6 +71,8 @@ class Capture:
         # Saved plans hold this digest, so its text must not follow the key's class.
         text = f"CallKey(family={key.family!r}, sizes={key.sizes!r}, state={key.state!r})"
         self.digest = hashlib.sha256(f"({text}, {self.source.digest!r})".encode()).hexdigest()[:32]
+        cuts_cache = setting.cuts_cache and not (step.train or setting.per_rank_batch)
+        self.cache = find_cache(self.source, flatten_call(*call).structure) if cuts_cache else KvCache()
         self.batch_dims: dict[Node, int] = {}
         """Inputs of which a rank has only its own rows."""
         self.output_dims: list[int | None] = [None] * len(self.source.outputs)
@@ -77,12 +81,35 @@ class Capture:
                 node: 0 for node, own in zip(exported.inputs, batch_of(call), strict=True) if own
             }
             rows = self.source.shapes[next(iter(self.batch_dims))][0] // world
-            self.output_dims = output_batch_dims(self.source, _export(exportable, call, place), rows, world)
+            self.output_dims = output_batch_dims(self.source, _export(exportable(), call, place), rows, world)
 
 
-def _export(step: Step, call: Call, place: torch.device) -> Exported:
+def export_with_symbols(
+    step: Step, setting: Setting, place: torch.device, symbols: Sequence[Hashable]
+) -> Exported:
+    step = _without_weights(step, setting)
+    return _export(for_export(step), _whole_call(step, setting), place, symbols)
+
+
+def _without_weights(step: Step, setting: Setting) -> Step:
+    step = dataclasses.replace(step, model=weightless(step.model))
+    step.set_mode()
+    if setting.loss_only:
+        override_forward(step.model, loss_only)
+    override_forward(step.model, watched)
+    return step
+
+
+def _whole_call(step: Step, setting: Setting) -> Call:
+    call: Call = step.args, step.kwargs
+    return whole_batch(call, math.prod(setting.mesh)) if setting.per_rank_batch else call
+
+
+def _export(step: Step, call: Call, place: torch.device, symbols: Sequence[Hashable] = ()) -> Exported:
     with torch.inference_mode(False), torch.set_grad_enabled(step.train):
-        return export(step.model, *call, autocast=step.autocast, device=place, root_hooks=False)
+        return export(
+            step.model, *call, autocast=step.autocast, device=place, root_hooks=False, symbols=symbols
+        )
 
 
 class Problem:
@@ -95,9 +122,48 @@ class Problem:
             replicated(setting.mesh),
         )
         self.router = Router(self.mesh, setting.links)
-        self.kinds = kinds_of(self.source, self.mesh)
         self.input_layouts = {node: self._rows(node, dim) for node, dim in capture.batch_dims.items()}
         self.output_layouts = list(map(self._rows, self.source.outputs, capture.output_dims))
+        self.cache_inputs: dict[int, Dims] = {}
+        """How the KV cache is cut, by place among the call's tensors."""
+        self.cache_outputs: dict[int, Dims] = {}
+        self.forced: dict[Node, Strategy] = {}
+        """The ops that lead a write to a rank's piece of a static cache."""
+        self.kinds = kinds_of(self.source, self.mesh, self._cut_cache())
+
+    def _cut_cache(self) -> set[Node]:
+        """Give the cache its layouts, and return the values that are rigid even so."""
+        source, cache, rigid = self.source, self.capture.cache, set(self.source.rigid)
+        for index, node in enumerate(source.exported.inputs):
+            if not (dims := self._cache_dims(node, cache.inputs.get(node))):
+                continue
+            if node in rigid:
+                if (forced := written_in_pieces(source, self.mesh, node, self.stored(node, dims))) is None:
+                    continue
+                self.forced |= forced
+                rigid.difference_update(source.effects.aliases(node))
+            self.cache_inputs[index], self.input_layouts[node] = dims, self.stored(node, dims)
+        for index, node in enumerate(source.outputs):
+            if dims := self._cache_dims(node, cache.outputs.get(index)):
+                self.cache_outputs[index], self.output_layouts[index] = dims, self.stored(node, dims)
+        return rigid
+
+    def _cache_dims(self, node: Node, heads: int | None) -> Dims:
+        dims = () if heads is None else cache_dims(self.source.shapes[node], heads, self.mesh)
+        cut = {dim for dim in dims if dim is not None}
+        return dims if cut and cut.isdisjoint(itertools.chain(*varying_dims(node))) else ()
+
+    def step_on(self, rank: Rank) -> Step:
+        """Return the step with the rank's piece of the cache."""
+        if not self.cache_inputs:
+            return self.step
+        structure, tensors, _ = flatten_call(self.step.args, self.step.kwargs)
+        for index in self.cache_inputs:
+            node = self.source.exported.inputs[index]
+            shape = local_shape(self.input_layouts[node], self.source.shapes[node], rank)
+            tensors[index] = torch.empty(shape, dtype=tensors[index].dtype, device="meta")
+        (args, named), _ = build(structure, tensors)
+        return dataclasses.replace(self.step, args=args, kwargs=dict(named))
 
     def _rows(self, node: Node, dim: int | None) -> Layout:
         if dim is not None:

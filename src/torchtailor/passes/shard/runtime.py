@@ -2,49 +2,71 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtailor._torch.hooks import has_backward_hooks, hook_numbers
 from torchtailor.errors import BudgetError, PlanError
-from torchtailor.graph.export import Exported, signature
-from torchtailor.graph.quantized import with_handles
+from torchtailor.graph.export import ExportError, flatten_call, signature
 from torchtailor.hardware.devices import Device
-from torchtailor.passes.shard.agreement import agree_on_call, together
+from torchtailor.passes.shard.agreement import agree_on_call, gathered, together
+from torchtailor.passes.shard.cache_tensors import CacheTensor, with_cache_cut, without_cache_values
 from torchtailor.passes.shard.collectives import GroupCollectives
 from torchtailor.passes.shard.copies import batch_of, require_plain, whole_batch
 from torchtailor.passes.shard.formulation import Optimizer
-from torchtailor.passes.shard.lowering import real_code
 from torchtailor.passes.shard.planner import best_proposal
-from torchtailor.passes.shard.problem import Capture, Dims, Problem
+from torchtailor.passes.shard.prepared import Prepared, Resizing
+from torchtailor.passes.shard.problem import Assignment, Capture, Dims, Problem
 from torchtailor.passes.shard.quantized import sharded_parameters
+from torchtailor.passes.shard.resizing import CallSizes, Resizer, labels_of, sizes_of
+from torchtailor.passes.shard.size_ranges import range_around
+from torchtailor.passes.shard.varying import LiveSizes
 from torchtailor.passes.shard.weights import placements_of
 from torchtailor.profiling.step import Call, Loss, Step, default_loss
 from torchtailor.records.shard import Schedule, Setting, ShardRecord
 from torchtailor.runtime.cache import Cache
 from torchtailor.runtime.forward_overrides import Unwrapping
-from torchtailor.runtime.guards import Modes, StepAsCalled, describe_call, modes_now
+from torchtailor.runtime.guards import Modes, StepAsCalled, call_key, describe_call, modes_now, named_call
 from torchtailor.runtime.overrides import Forward, override_forward, overrides_on, remove_overrides
 from torchtailor.state.guards import describe
 from torchtailor.state.quantized import packed_in
-from torchtailor.state.structure import flatten
+from torchtailor.state.structure import Flat, flatten
 
-_MOST_PROGRAMS = 16
+_MOST_PROGRAMS, _MOST_UNUSED_TEMPLATES, _MISSES_BEFORE_A_WARNING = 16, 8, 2
 _SEEDS = 2**52  # They travel as doubles.
 _LONGEST_REPLAN = 10.0
 
 
-class _Prepared(NamedTuple):
+Result = TypeVar("Result")
+
+
+class _Request(NamedTuple):
+    call: Call
+    flat: Flat
     key: Hashable
-    digest: str
-    exported: Exported
-    program: Callable[..., Any]
-    is_random: bool
-    handles: Mapping[int, str]
+    """All that a program depends on, but for the arguments' structure and sizes."""
+    sizes: CallSizes | None
+    """`None` if no template can serve the call."""
+    is_own: bool
+    """Whether it is the call that the plan was made for, which runs the plan's own schedule."""
+
+
+@dataclasses.dataclass
+class _Family:
+    """Calls that differ only in their sizes. What has differed once is a symbol in the next export."""
+
+    key: Hashable
+    calls: deque[CallSizes] = dataclasses.field(default_factory=lambda: deque(maxlen=_MOST_PROGRAMS))
+    unused: int = 0
+    """How many templates in a row have served only the call that they were exported for."""
+    refusal: str = ""
+    """Why it has no template."""
+    misses: int = 0
 
 
 def install(model: nn.Module, plan: ShardRecord, comm: GroupCollectives, device: Device, loss: Loss) -> None:
@@ -77,6 +99,12 @@ def schedule_on(model: nn.Module) -> Schedule | None:
     return next((wrapper.schedule for wrapper in wrappers if type(wrapper) is _RankRuntime), None)
 
 
+def with_cache_as_planned(model: nn.Module, call: Call) -> Call:
+    """Return the call with its KV cache cut, as the sharded model's latest program takes it."""
+    wrappers = (override.wrapper for override in overrides_on(model))
+    return next(wrapper for wrapper in wrappers if type(wrapper) is _RankRuntime).cut_as_latest(call)
+
+
 def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         remove_overrides(module, lambda wrapper: isinstance(wrapper, _RankRuntime))
@@ -99,7 +127,8 @@ class _RankRuntime:
         self._setting, self.schedule, self._comm = setting, plan.schedule, comm
         self._dims, self._elsewhere = dims, elsewhere
         self._device, self._loss, self._accumulate = device, loss, plan.after.step.accumulate
-        self._prepared = Cache[_Prepared](_MOST_PROGRAMS)
+        self._terms = plan.terms if type(self) is _RankRuntime else None
+        self._prepared, self._families = Cache[Prepared](_MOST_PROGRAMS), Cache[_Family](_MOST_PROGRAMS)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_RankRuntime":
         return self  # It holds nothing of any one model.
@@ -110,40 +139,77 @@ class _RankRuntime:
         )
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call: Call = args, kwargs
-        tensors = flatten(call).tensors
+        # Nothing here may hold the cache's tensors, which the program frees one by one.
+        prepared, seed = self._program_for(module, forward, (args, kwargs))
+        prepared.require_writable((args, kwargs))
+        return prepared.run(module, with_cache_cut((args, kwargs), prepared.cache_inputs, self._comm), seed)
+
+    def cut_as_latest(self, call: Call) -> Call:
+        return with_cache_cut(call, self._prepared.entries()[0].cache_inputs, self._comm)
+
+    def _program_for(
+        self, module: nn.Module, forward: Callable[..., Any], call: Call
+    ) -> tuple[Prepared, int]:
+        flat = flatten_call(*call)
         modes = modes_now(self._comm.device.type)
         modes = modes._replace(
-            train=modes.train and any(t.requires_grad for t in (*tensors, *module.parameters()))
+            train=modes.train and any(t.requires_grad for t in (*flat.tensors, *module.parameters()))
         )
-        key = modes, signature(*call), tuple((type(t), t.device) for t in tensors), _state(module, forward)
-        prepared = self._find(key, module, call)
+        kinds = tuple((Tensor if isinstance(t, CacheTensor) else type(t), t.device) for t in flat.tensors)
+        is_own = self._is_own(module, call, flat, modes)
+        sizes = None if modes.train else self._sizes_of(call, flat)
+        request = _Request(call, flat, (modes, kinds, _state(module, forward)), sizes, is_own)
+        prepared = self._find(module, request)
         # One rank's guards may see a change that another's do not, such as in a global that it logs to.
-        while (seed := self._agree(prepared, call, tensors)) is None or prepared is None:
-            prepared = self._prepare(key, self._step(module, forward, call, modes))
-        program, handles = prepared.program, prepared.handles
+        while (seed := self._agree(prepared, call)) is None or prepared is None:
+            prepared = self._prepare(request, self._step(module, forward, call, modes))
+        return prepared, seed
 
-        def run(*values: torch.Tensor) -> Any:
-            return program(seed, *with_handles(values, handles, module.get_submodule))
+    def _is_own(self, module: nn.Module, call: Call, flat: Flat, modes: Modes) -> bool:
+        shapes = Counter(tuple(tensor.shape) for tensor in flat.tensors if not tensor.is_nested)
+        if self._terms is None or not shapes <= Counter(self._terms.sizes):
+            return False
+        key = call_key(module, named_call(module, *call), modes)
+        return (key.family, key.sizes) == (self._terms.call, self._terms.sizes)
 
-        return prepared.exported.run(module, args, kwargs, graph=run)
+    def _sizes_of(self, call: Call, flat: Flat) -> CallSizes | None:
+        sizes = sizes_of(flat)
+        if sizes and self._setting.per_rank_batch:
+            # A template takes the batch to be in the same tensors at all sizes.
+            return sizes if all(own == (t.ndim > 0) for own, t in _batched(call)) else None
+        return sizes
 
-    def _agree(self, prepared: _Prepared | None, call: Call, tensors: list[torch.Tensor]) -> int | None:
+    def _agree(self, prepared: Prepared | None, call: Call) -> int | None:
         if prepared is None:
             return agree_on_call(self._comm, self._comm.device, None, (), 0)
         seed = int(torch.randint(_SEEDS, (), device="cpu")) if prepared.is_random else 0
-        is_own = batch_of(call) if self._setting.per_rank_batch else [False] * len(tensors)
-        common = [tensor for tensor, own in zip(tensors, is_own, strict=True) if not own]
+        if self._setting.per_rank_batch:
+            common = [tensor for is_own, tensor in _batched(call) if not is_own]
+        else:
+            common = [tensor for tensor in flatten(call).tensors if not isinstance(tensor, CacheTensor)]
         return agree_on_call(self._comm, self._comm.device, prepared.digest, common, seed)
 
-    def _find(self, key: Hashable, module: nn.Module, call: Call) -> _Prepared | None:
-        def suits(prepared: _Prepared) -> bool:
-            if prepared.key != key:
+    def _find(self, module: nn.Module, request: _Request) -> Prepared | None:
+        call, flat, key, sizes, is_own = request
+        exact = signature(*call), key
+
+        def suits(prepared: Prepared) -> bool:
+            if prepared.resizing:
+                is_in_range = sizes is not None and not is_own and prepared.resize(flat, sizes)
+                return is_in_range and prepared.key == key and prepared.exported.matches_model(module)
+            if prepared.key != exact:
                 return False
             whole = whole_batch(call, self._comm.device_mesh.size()) if self._setting.per_rank_batch else call
             return prepared.exported.matches(module, *whole)
 
-        return self._prepared.find(suits)
+        found = self._prepared.find(suits)
+        if found and found.resizing and found.resizing.live.values != found.resizing.resizer.first:
+            self._family(sizes).unused = 0
+        return found
+
+    def _family(self, sizes: CallSizes | None) -> _Family:
+        key = sizes and sizes.family
+        return self._families.find(lambda family: family.key == key) or self._families.add(_Family(key))
 
     def _step(self, module: nn.Module, forward: Callable[..., Any], call: Call, modes: Modes) -> Step:
         """The optimizer is left out: the weights stay where they are, so its share of the budget is known."""
@@ -153,36 +219,111 @@ class _RankRuntime:
             bare, *call, modes.train, self._loss, None, accumulate, modes.autocast, self._device
         )
 
-    def _prepare(self, key: Hashable, step: Step) -> _Prepared:
-        groups, is_first = self._comm.groups, not any(self._comm.rank.coordinates)
-        problem, _ = together(lambda: self._problem(step), groups)
+    def _prepare(self, request: _Request, step: Step) -> Prepared:
+        together(lambda: self._check(step), self._comm.groups)
+        args, kwargs = without_cache_values(request.call)
+        step = dataclasses.replace(step, args=args, kwargs=kwargs)
+        prepared = self._for_a_range(request, step) or self._for_one_call(request, step)
+        if prepared.exported.hooked:
+            self._warn(
+                f"Module {prepared.exported.hooked[0]!r} has a forward hook. A sharded model repeats what "
+                "the hook computes, but does not call it."
+            )
+        return self._prepared.add(prepared)
+
+    def _for_one_call(self, request: _Request, step: Step) -> Prepared:
+        problem, _ = together(
+            lambda: self._problem(Capture(step, self._setting, self._comm.device)), self._comm.groups
+        )
         agree_on_call(self._comm, self._comm.device, problem.capture.digest, (), 0)
-        if (assignment := problem.assignment(self.schedule, self._dims)) is None:
-            # A solver that stops at a time limit may not give all ranks the same answer.
-            _, schedules = together(lambda: self._planned(problem) if is_first else None, groups, share=True)
-            assignment = problem.assignment(schedules[0], self._dims)
-        if assignment is None:
+        schedule = self.schedule
+        if problem.assignment(schedule, self._dims) is None:
+            if request.is_own:
+                self._warn(
+                    "The plan's schedule does not suit the graph of its own call here, so the model plans "
+                    "again. The budget holds, but the collectives and the time may not be those printed. "
+                    "The model's code or settings, or a library's version, differ from where it was planned."
+                )
+            schedule = self._on_the_first(lambda: self._planned(problem))
+        key = signature(*request.call), request.key
+        return Prepared(key, problem, self._assignment(problem, schedule), self._comm)
+
+    def _for_a_range(self, request: _Request, step: Step) -> Prepared | None:
+        """Return a program for a range of sizes, if this kind of call has come with other sizes before."""
+        sizes, family = request.sizes, self._family(request.sizes)
+        if sizes and sizes not in family.calls:
+            family.calls.append(sizes)
+        if not self._on_all(len(family.calls) > 1 and not request.is_own) or sizes is None:
+            return None
+        agree_on_call(self._comm, self._comm.device, repr(sizes.numbers), (), 0)
+        prepared, reason = None, family.refusal or "its code takes another branch for each size"
+        known = self._prepared.find(lambda each: _holds_for(each, request, step.model))
+        known = known if self._on_all(known is not None) else None
+        if known or self._on_all(not family.refusal and family.unused < _MOST_UNUSED_TEMPLATES):
+            try:
+                prepared = self._resizable(request, sizes, known, step)
+                reason = "no plan for a range of sizes keeps the budget"
+            except ExportError as error:
+                family.refusal = reason = str(error).splitlines()[0].rstrip(".")
+        if prepared:
+            return prepared if self._on_all(prepared.resize(request.flat, sizes)) else None
+        family.misses += 1
+        if family.misses == _MISSES_BEFORE_A_WARNING:
+            name = type(step.model).__name__
+            self._warn(f"The sharded {name} plans again for each size, which takes seconds: {reason}.")
+        return None
+
+    def _resizable(
+        self, request: _Request, sizes: CallSizes, known: Prepared | None, step: Step
+    ) -> Prepared | None:
+        """Extend the range of a `known` program, or else export a template and plan it."""
+        comm, family, old = self._comm, self._family(sizes), known.resizing if known else None
+        if old:
+            family.unused, resizer = 0, old.resizer
+        else:
+            family.unused += 1
+            labels = self._on_the_first(lambda: labels_of(family.calls))
+            resizer, _ = together(
+                lambda: Resizer(step, sizes, labels, self._setting, comm.device), comm.groups
+            )
+        values, reached = resizer.values_in(sizes) or {}, old.range if old else None
+        found = self._on_the_first(
+            lambda: range_around(resizer, values, reached, self._replanning(), self._dims)
+        )
+        if found is None:
+            return None
+        if old and found.schedule == old.range.schedule:
+            old.range = found
+            return known
+        problem, _ = together(lambda: self._problem(resizer.capture(found.solved_at)), comm.groups)
+        resizing = Resizing(resizer, found, LiveSizes())
+        return Prepared(request.key, problem, self._assignment(problem, found.schedule), comm, resizing)
+
+    def _on_all(self, holds: bool) -> bool:
+        """The ranks must take the same way, whatever each one's guards and history say."""
+        return all(gathered(holds, self._comm.groups))
+
+    def _on_the_first(self, work: Callable[[], Result]) -> Result:
+        """A solver that stops at a time limit may not give all ranks the same answer."""
+        is_first = not any(self._comm.rank.coordinates)
+        result: Result = together(lambda: work() if is_first else None, self._comm.groups, share=True)[1][0]
+        return result
+
+    def _warn(self, text: str) -> None:
+        if not any(self._comm.rank.coordinates):
+            warnings.warn(text, stacklevel=3)
+
+    def _problem(self, capture: Capture) -> Problem:
+        require_plain(capture.step.model)
+        return Problem(capture, self._setting)
+
+    def _assignment(self, problem: Problem, schedule: Schedule) -> Assignment:
+        assignment = problem.assignment(schedule, self._dims)
+        if not self._on_all(assignment is not None) or assignment is None:
             raise PlanError(
                 "The ranks have different rules for this model's ops. Run the same versions on all."
             )
-        source = problem.source
-        if source.exported.hooked and is_first:
-            warnings.warn(
-                f"Module {source.exported.hooked[0]!r} has a forward hook. A sharded model repeats what the "
-                "hook computes, but does not call it.",
-                stacklevel=2,
-            )
-        program = real_code(problem, assignment, self._comm)
-        is_random = any(map(source.effects.is_random, source.ops))
-        return self._prepared.add(
-            _Prepared(key, problem.capture.digest, source.exported, program, is_random, source.handles)
-        )
-
-    def _problem(self, step: Step) -> Problem:
-        self._check(step)
-        capture = Capture(step, self._setting, self._comm.device)
-        require_plain(capture.step.model)
-        return Problem(capture, self._setting)
+        return assignment
 
     def _check(self, step: Step) -> None:
         for name, parameter in sharded_parameters(step.model).items():
@@ -197,18 +338,20 @@ class _RankRuntime:
                     f"{name!r} is still on `meta`. Pass checkpoint= to `apply`, or give it a real model."
                 )
         for tensor in flatten((step.args, step.kwargs)).tensors:
-            if isinstance(tensor, DTensor) or (tensor.ndim and tensor.device != self._comm.device):
-                found = "a DTensor" if isinstance(tensor, DTensor) else f"one on {tensor.device}"
+            if _is_spread(tensor) or (tensor.ndim and tensor.device != self._comm.device):
+                found = "a DTensor" if _is_spread(tensor) else f"one on {tensor.device}"
                 raise PlanError(f"A sharded model takes plain tensors on {self._comm.device}, not {found}.")
 
-    def _planned(self, problem: Problem) -> Schedule:
+    def _replanning(self) -> Setting:
         setting = self._setting
         budget = setting.budget and max(setting.budget - self._elsewhere, 1)
-        setting = dataclasses.replace(
+        return dataclasses.replace(
             setting, budget=budget, time_limit=min(setting.time_limit, _LONGEST_REPLAN)
         )
+
+    def _planned(self, problem: Problem) -> Schedule:
         try:
-            best = best_proposal(problem.capture, [setting], self._dims, Optimizer())
+            best = best_proposal(problem.capture, [self._replanning()], self._dims, Optimizer())
         except BudgetError as error:
             minimum = error.minimum + self._elsewhere
             raise BudgetError(
@@ -225,9 +368,27 @@ class _PartRuntime(_RankRuntime):
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tensors = flatten((args, kwargs)).tensors
-        if not tensors or any(isinstance(tensor, DTensor) for tensor in tensors):
+        if not tensors or any(map(_is_spread, tensors)):
             return forward(*args, **kwargs)  # It works on weights alone, as a parametrization does.
         return super().__call__(module, forward, args, kwargs)
+
+
+def _is_spread(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, but for those of a KV cache."""
+    return isinstance(tensor, DTensor) and not isinstance(tensor, CacheTensor)
+
+
+def _batched(call: Call) -> Iterator[tuple[bool, Tensor]]:
+    return zip(batch_of(call), flatten(call).tensors, strict=True)
+
+
+def _holds_for(prepared: Prepared, request: _Request, model: nn.Module) -> bool:
+    """Whether the program's template holds for the call, even if its range ends before."""
+    if not (prepared.resizing and request.sizes and prepared.key == request.key):
+        return False
+    return prepared.resizing.resizer.values_in(request.sizes) is not None and prepared.exported.matches_model(
+        model
+    )
 
 
 def _state(module: nn.Module, forward: Forward) -> Hashable:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ from torchtailor.passes.shard.layout import (
     windows,
 )
 from torchtailor.passes.shard.regions import in_modes, modes_of
+from torchtailor.passes.shard.varying import holds_at_any_size, variation_of
 
 aten = torch.ops.aten
 # A piece may lack the strides that these need.
@@ -59,14 +60,18 @@ class Strategy(NamedTuple):
 class Kind:
     """Stands for all the nodes that differ only in which values they take."""
 
-    def __init__(self, node: Node, source: ShardGraph, mesh: Mesh) -> None:
+    def __init__(self, node: Node, source: ShardGraph, mesh: Mesh, *, stays_replicated: bool) -> None:
         self.node, self.mesh = node, mesh
         self.operands = source.operands[node]
         self.shapes = [source.shapes.get(operand) for operand in self.operands]
         self.needs_grad = [operand in source.needs_grad for operand in self.operands]
         self.is_weight = [operand in source.from_weights for operand in self.operands]
-        self.call = None if _stays_replicated(node, source) else call_of(node)
-        self.factors = [factor for factor in factors(self.call) if _is_usable(factor)] if self.call else []
+        self.call = None if stays_replicated else call_of(node)
+        self.factors = [
+            factor
+            for factor in (factors(self.call) if self.call else ())
+            if _is_usable(factor) and holds_at_any_size(node, factor, source)
+        ]
         self._results = (
             [tuple(output.shape) for output in self.call.outputs] if self.call and self.factors else []
         )
@@ -168,11 +173,14 @@ class Kind:
         # Reshapes and factories share a function that reads only the piece's shape.
         return one.runner is other.runner and "sum" not in (*one.outputs, *other.outputs)
 
-    def function(self, strategy: Strategy, rank: Rank) -> Callable[..., Any]:
-        """Return the function from a rank's pieces of the arguments to its piece of the result."""
-        return in_modes(self.node, self._function(strategy, rank))
+    def function(self, strategy: Strategy, rank: Rank, whole: Shape | None = None) -> Callable[..., Any]:
+        """Return the function from a rank's pieces of the arguments to its piece of the result.
 
-    def _function(self, strategy: Strategy, rank: Rank) -> Callable[..., Any]:
+        `whole` is the result's shape, if sizes that are not cut differ from the graph's.
+        """
+        return in_modes(self.node, self._function(strategy, rank, whole))
+
+    def _function(self, strategy: Strategy, rank: Rank, whole: Shape | None) -> Callable[..., Any]:
         special = next((c.factor for c in strategy.choices if c and self.factors[c.factor].runner), None)
         if special is None:
             target: Any = self.node.target
@@ -180,7 +188,7 @@ class Kind:
         factor = self.factors[special]
         parts: Layout = tuple(c.part if c and c.factor == special else "replicate" for c in strategy.choices)
         first, *others = windows(parts, (factor.size,), rank)
-        shape = local_shape(strategy.outputs[0], factor.shape, rank)
+        shape = local_shape(strategy.outputs[0], whole or factor.shape, rank)
         piece: Any = Piece(*first, shape)
         if others:
             piece = _PieceOfPiece(piece, Piece(*others[0], shape))
@@ -206,10 +214,10 @@ class _PieceOfPiece:
         return self.of(torch.arange(self.whole_length, device=device), 0)
 
 
-def _stays_replicated(node: Node, source: ShardGraph) -> bool:
+def _stays_replicated(node: Node, source: ShardGraph, rigid: Set[Node]) -> bool:
     is_packed = isinstance(node.meta.get("val"), (tuple, list)) and not all(map(is_item, node.users))
     is_irregular = any(operand not in source.shapes for operand in source.operands[node])
-    touches_rigid = node in source.rigid or not source.rigid.isdisjoint(source.effects.writes(node))
+    touches_rigid = node in rigid or not rigid.isdisjoint(source.effects.writes(node))
     return is_packed or is_irregular or touches_rigid
 
 
@@ -221,8 +229,8 @@ def _is_usable(factor: Factor) -> bool:
     )
 
 
-def kinds_of(source: ShardGraph, mesh: Mesh) -> dict[Node, Kind]:
-    """Map each op to its `Kind`, apart from those that pick an item of a tuple."""
+def kinds_of(source: ShardGraph, mesh: Mesh, rigid: Set[Node]) -> dict[Node, Kind]:
+    """Map each op to its `Kind`, apart from those that pick an item of a tuple. `rigid` values stay whole."""
 
     def describe(value: Any) -> Any:
         if not isinstance(value, Node):
@@ -243,12 +251,13 @@ def kinds_of(source: ShardGraph, mesh: Mesh) -> dict[Node, Kind]:
     found = {}
     for node in source.ops:
         if not is_item(node):
-            operands = source.operands[node]
+            operands, is_whole = source.operands[node], _stays_replicated(node, source, rigid)
             key = (
                 node.target,
                 repr(map_aggregate((node.args, node.kwargs), describe)),
                 modes_of(node),
-                _stays_replicated(node, source),
+                is_whole,
+                variation_of(node),
             )
-            found[node] = known[key] = known.get(key) or Kind(node, source, mesh)
+            found[node] = known[key] = known.get(key) or Kind(node, source, mesh, stays_replicated=is_whole)
     return found

@@ -15,6 +15,7 @@ from torchtailor.passes.shard.agreement import gathered, together
 from torchtailor.passes.shard.collectives import GroupCollectives
 from torchtailor.passes.shard.copies import batch_of, with_tensors
 from torchtailor.passes.shard.layout import all_ranks
+from torchtailor.passes.shard.runtime import with_cache_as_planned
 from torchtailor.passes.shard.weights import whole_copy
 from torchtailor.passes.verify import Trial, errors_between, outcome, real_peak, require_within
 from torchtailor.profiling.optimizers import is_optimizer_name
@@ -69,7 +70,7 @@ def verify_on_ranks(
         )
     with rng_kept():
         errors = _errors(plan, model, sharded, call, comm, trial, tolerance)
-        peak = real_peak(sharded, call, trial)
+        peak = real_peak(sharded, with_cache_as_planned(sharded, call), trial)
     together(lambda: require_within(peak, trial.budget), comm.groups)
     return Verification(*errors, peak)
 
