@@ -1,9 +1,13 @@
+import pytest
 import torch
 from torch import nn
 
+import torchtailor as tt
 from torchtailor.passes.budget import limit_of, padded, required_bytes
+from torchtailor.profiling import gpu_memory
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.step import make_step
+from torchtailor.report.verdict import fits
 from torchtailor.runtime.guards import step_key
 
 
@@ -42,3 +46,18 @@ def test_keys_ignore_how_arguments_are_passed_but_not_modes():
         make_step(model, (x, x + 1)),
     ):
         assert step_key(other).family != key.family
+
+
+@pytest.mark.parametrize(
+    ("verb", "train", "memory"), [(tt.chunk, False, "1100MiB"), (tt.checkpoint, True, "2200MiB")]
+)
+def test_a_default_budget_is_lowered_until_the_allocator_has_room(verb, train, memory, monkeypatch):
+    monkeypatch.setitem(gpu_memory._FRAGMENTATION, False, 0.0)
+    with torch.device("meta"):
+        widths = (2000, 3000, 1000, 4000)
+        blocks = (nn.Sequential(nn.Linear(256, n), nn.GELU(), nn.Linear(n, 256)) for n in widths)
+        model, x = nn.Sequential(*blocks), torch.empty(20_000, 256)
+    device = tt.Device("small", memory=memory, like="t4")
+    as_usual = verb(model, x, train=train, device=device, budget=gpu_memory.largest_budget(device))
+    plan = verb(model, x, train=train, device=device)
+    assert not fits(as_usual.after) and fits(plan.after) and plan.budget < as_usual.budget

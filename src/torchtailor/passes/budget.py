@@ -1,16 +1,17 @@
 """What a budget promises: the real peak, with room for what an estimate cannot know, for a padded batch."""
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchtailor.errors import BudgetError, InputError
 from torchtailor.ops.cost import Counts
-from torchtailor.profiling.gpu_memory import largest_budget
+from torchtailor.profiling.gpu_memory import largest_budget, lower_budgets
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace
 from torchtailor.profiling.trainer import TrainerStep
@@ -24,6 +25,8 @@ from torchtailor.trace.nesting import named_tensors_inside
 from torchtailor.trace.sites import listed
 from torchtailor.trace.values import is_ghost
 from torchtailor.units import format_bytes, parse_budget
+
+Found = TypeVar("Found")
 
 # Room for: Python numbers that torch wraps in tensors; small errors in what a step adds; a GPU's blocks
 # that are handed out unsplit; and kernels whose scratch depends on the processor and its threads.
@@ -41,6 +44,26 @@ def limit_of(budget: object, step: Step) -> int | None:
     """The budget in bytes, or `None` for `"min"`."""
     parsed = parse_budget(budget)
     return largest_budget(step.device) if parsed is None else None if parsed == "min" else parsed
+
+
+def is_held_by_device(trace: Trace) -> bool:
+    """Return whether the device has room for the step, with the gaps that its allocator leaves."""
+    reserved, capacity = trace.allocator()
+    return reserved is None or capacity is None or reserved <= capacity.total - capacity.context
+
+
+def search_within(
+    budget: object, step: Step, search: Callable[[int | None], Found], trace_of: Callable[[Found], Trace]
+) -> tuple[int | None, Found]:
+    """Return the limit, and what `search` found for it. A default is lowered until the device has room."""
+    limit = limit_of(budget, step)
+    found = search(limit)
+    if budget is None and not is_held_by_device(trace_of(found)):
+        with contextlib.suppress(BudgetError):
+            for lower in lower_budgets(step.device):
+                if is_held_by_device(trace_of(smaller := search(lower))):
+                    return lower, smaller
+    return limit, found  # if the device has no room for it, its report says so
 
 
 def check_loss_only(loss_only: bool, step: Step) -> bool:

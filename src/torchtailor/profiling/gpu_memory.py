@@ -69,7 +69,12 @@ def budgets_to_try(plain: Trace) -> list[int]:
     gaps = max(_LEAST_GAPS * usable, _TENSORS_OF_GAPS * sizes[len(sizes) // 2] if sizes else 0)
     first = max(int(usable - gaps), usual)
     higher = (first, (first + usual) // 2) if first - usual > _LEAST_GAPS * usable else ()
-    return [*higher, usual, *(int(usual * share) for share in _IF_GAPS_ARE_WORSE)]
+    return [*higher, usual, *lower_budgets(device)]
+
+
+def lower_budgets(device: Specification) -> list[int]:
+    """Return the budgets for a step whose gaps are worse than `largest_budget` allows for."""
+    return [int(largest_budget(device) * share) for share in _IF_GAPS_ARE_WORSE]
 
 
 def state_on_host(optimizer: Optimizer, device: Specification) -> Iterator[Tensor]:

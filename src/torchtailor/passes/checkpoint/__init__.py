@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchtailor.hardware.devices import Device
-from torchtailor.passes.budget import limit_of, terms_of
+from torchtailor.passes.budget import search_within, terms_of
 from torchtailor.passes.checkpoint.plan import CheckpointPlan, solve
 from torchtailor.passes.checkpoint.transform import Checkpointing
 from torchtailor.passes.entries import Job
@@ -45,8 +45,10 @@ def checkpoint(
     """
     options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
     step = step_of(model, args, kwargs, train=train, device=device, state=state, **options)
-    limit, job = limit_of(budget, step), Job.of(step)
-    planner, found, before, replaces_own = solve(job, limit)
+    job = Job.of(step)
+    limit, (planner, found, before, replaces_own) = search_within(
+        budget, step, lambda limit: solve(job, limit), lambda found: found.chosen.trace
+    )
     plan = CheckpointPlan(
         model=fingerprint(step.model),
         before=summarise(before),

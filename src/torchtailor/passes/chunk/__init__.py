@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchtailor.hardware.devices import DeviceLike
-from torchtailor.passes.budget import check_loss_only, limit_of, terms_of
+from torchtailor.passes.budget import check_loss_only, search_within, terms_of
 from torchtailor.passes.chunk.plan import ChunkPlan, search
 from torchtailor.passes.chunk.runtime import Chunking
 from torchtailor.passes.entries import Job
@@ -46,9 +46,10 @@ def chunk(
     """
     options: Any = {"loss": loss, "optimizer": optimizer, "accumulate": accumulate, "autocast": autocast}
     step = step_of(model, args, kwargs, train=train, device=device, state=state, **options)
-    limit, loss_only = limit_of(budget, step), check_loss_only(loss_only, step)
-    step = Job.of(step).step
-    before, after = search(step, limit, loss_only=loss_only)
+    loss_only, step = check_loss_only(loss_only, step), Job.of(step).step
+    limit, (before, after) = search_within(
+        budget, step, lambda limit: search(step, limit, loss_only=loss_only), lambda found: found[1].trace
+    )
     profile = summarise(before.trace)
     plan = ChunkPlan(
         model=fingerprint(step.model),

@@ -2,16 +2,10 @@
 
 from collections.abc import Callable
 
-from torchtailor.passes.budget import required_bytes
+from torchtailor.passes.budget import is_held_by_device, required_bytes
 from torchtailor.passes.entries import Found
 from torchtailor.profiling.gpu_memory import budgets_to_try, largest_budget
 from torchtailor.profiling.summary import Trace
-
-
-def is_held_by_device(trace: Trace) -> bool:
-    """Return whether the device has room for the step, with the gaps that its allocator leaves."""
-    reserved, capacity = trace.allocator()
-    return reserved is None or capacity is None or reserved <= capacity.total - capacity.context
 
 
 def for_whole_device(plain: Trace, search: Callable[[int], Found]) -> tuple[int, Found]:
