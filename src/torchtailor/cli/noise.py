@@ -8,6 +8,7 @@ model from a config and run it, the user has nothing to change.
 import contextlib
 import itertools
 import logging
+import os
 import site
 import sys
 import sysconfig
@@ -27,7 +28,8 @@ _FROM_CPP = "(Triggered internally at"
 @contextlib.contextmanager
 def only_useful_warnings() -> Iterator[None]:
     """Show warnings in one line each, and drop the noise. With Python's `-W`, nothing is dropped."""
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<")
+    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    libraries = tuple(map(os.path.realpath, folders))
     usual_filter = logging.Logger.filter
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
@@ -58,9 +60,10 @@ def _callers() -> list[FrameType]:
 def _concerns_user(frames: list[FrameType], libraries: tuple[str, ...]) -> bool:
     for frame in frames:
         module, file = _module(frame), frame.f_code.co_filename
+        is_library = file.startswith("<") or os.path.realpath(file).startswith(libraries)
         if _is_ours(frame) or module.startswith("importlib"):
             return False
-        if module.startswith(_ABOUT_THE_REQUEST) or not file.startswith(libraries):
+        if module.startswith(_ABOUT_THE_REQUEST) or not is_library:
             return True
     return False
 

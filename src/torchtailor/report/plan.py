@@ -38,6 +38,8 @@ def plan_lead(plan: PlanRecord, terms: Terms, ranks: str = "") -> RenderableType
         budget = f"the budget of {format_bytes(terms.budget)}"
         if ranks:
             headline = f"{ranks}, each rank keeps {budget}, with a peak of {peak}."
+        elif plan.after.memory.peak == plan.before.memory.peak:
+            headline = f"Keeps {budget} as it is, with a peak of {peak}."
         else:
             plain_seconds = plan.before.seconds.total if plan.before.seconds else 0
             ratio = slowdown(plan) + (python_seconds(plan) / plain_seconds if plain_seconds else 0)
