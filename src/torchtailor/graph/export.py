@@ -84,7 +84,8 @@ class Exported:
 
     def bind(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> list[Tensor]:
         """The graph's arguments for this call, one for each placeholder."""
-        state = (getattr(model.get_submodule(slot.module), slot.attribute) for slot in self.state.values())
+        modules = dict(model.named_modules(remove_duplicate=False))  # ten times as fast as `get_submodule`
+        state = (getattr(modules[slot.module], slot.attribute) for slot in self.state.values())
         return [*self.constants.values(), *state, *flatten_call(args, kwargs).tensors]
 
     def run(
@@ -128,7 +129,7 @@ def export(
     autocast: torch.dtype | None = None,
     device: torch.device | str | None = None,
     root_hooks: bool = True,
-    dynamic: bool = False,
+    dynamic: bool | Sequence[Sequence[int]] = False,
     symbols: Sequence[Hashable] = (),
 ) -> Exported:
     """Reads no values, allocates no activations and leaves the model and the arguments as they were.
@@ -137,8 +138,9 @@ def export(
     shows in the values' dtypes but adds no nodes: run the graph under it too. `meta` tensors stand for
     tensors on `device`, which by default is where the others are, or the CPU. A graph that is to stand in
     for `model.forward` needs `root_hooks=False`, or the model's own hooks would run twice. With
-    `dynamic`, the inputs' sizes are symbolic: see `graph.template`. With `symbols`, only the numbers that
-    have a label there are, and `inputs` ends with their lenders: see `graph.symbols`.
+    `dynamic`, the inputs' sizes are symbolic, or the dimensions that it lists for each: see `graph.template`.
+    With `symbols`, only the numbers that have a label there are, and `inputs` ends with their lenders: see
+    `graph.symbols`.
     """
     checks.graph_capture()
     with borrowed(model):
@@ -200,10 +202,11 @@ class _Capture:
         self.state = {slot: tensor for slot, tensor in self.slots.items() if first[id(tensor)] == slot}
 
     def export(
-        self, examples: Sequence[Tensor], device: torch.device, dynamic: bool
+        self, examples: Sequence[Tensor], device: torch.device, dynamic: bool | Sequence[Sequence[int]]
     ) -> torch.export.ExportedProgram:
         trace = self._trace
-        dims = [list(range(t.dim())) for t in self.call.tensors] if dynamic else self.symbols.dims
+        every = [range(tensor.dim()) for tensor in self.call.tensors]
+        dims = every if dynamic is True else dynamic or self.symbols.dims
         free = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in dims]
         shapes = ((*[None] * len(self.state), *free),) if any(dims) else None
 

@@ -26,7 +26,8 @@ class Cache(Generic[Entry]):
         found = next(filter(suits, self.entries()), None)
         return None if found is None else self.add(found)
 
-    def add(self, entry: Entry) -> Entry:
+    def add(self, entry: Entry, instead_of: Entry | None = None) -> Entry:
         with _LOCK:
-            _ENTRIES[self] = [entry, *(each for each in self.entries() if each is not entry)][: self._size]
+            others = (each for each in self.entries() if each is not entry and each is not instead_of)
+            _ENTRIES[self] = [entry, *others][: self._size]
         return entry
