@@ -19,3 +19,13 @@ def test_splits_and_saves(tmp_path):
     assert "_run_on_acc_2" in run_cli("show", str(tmp_path / "plan.json")).out
     misspelt = run_cli(*command, "aten.gleu")
     assert misspelt.code == 2 and "Did you mean 'aten.gelu'" in misspelt.err
+
+
+def test_exports_the_factorys_weights(tmp_path):
+    (tmp_path / "net.py").write_text(FACTORY)
+    command = ("split", f"{tmp_path / 'net.py'}:build", "--input", "3x4", "--backend", "cpu", "--export")
+    result = run_cli(*command, str(tmp_path / "parts"))
+    assert result.code == 0 and "random" not in result.err
+    assert sorted(path.name for path in (tmp_path / "parts").iterdir()) == ["acc_0.pt2", "manifest.json"]
+    refused = run_cli(*command, str(tmp_path / "net.py"))
+    assert refused.code == 2 and "not a folder" in refused.err

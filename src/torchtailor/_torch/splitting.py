@@ -18,9 +18,15 @@ _ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 def drop_export_checks(graph_module: fx.GraphModule) -> None:
     """Give the module a copy of its graph without the checks of inputs and devices. Its code stays."""
     if any(map(_is_export_check, graph_module.graph.nodes)):
-        graph = vars(graph_module)["_graph"] = _copied(graph_module.graph)
+        graph = own_graph(graph_module)
         for node in filter(_is_export_check, list(graph.nodes)):
             graph.erase_node(node)
+
+
+def own_graph(replica: fx.GraphModule) -> fx.Graph:
+    """Give a replica a copy of its graph to change. Its code stays."""
+    graph = vars(replica)["_graph"] = _copied(replica.graph)
+    return graph
 
 
 def _is_export_check(node: fx.Node) -> bool:
@@ -71,7 +77,8 @@ def weights_of(module: nn.Module) -> list[torch.Tensor]:
 
 def stamp(tensor: torch.Tensor) -> Hashable:
     """Changes when the tensor is written to, converted or replaced."""
-    return storage_key(tensor), 0 if tensor.is_inference() else tensor._version
+    place = (tensor.storage_offset(), tensor.stride()) if tensor.layout is torch.strided else ()
+    return storage_key(tensor), place, 0 if tensor.is_inference() else tensor._version
 
 
 class MovesWithOriginal(nn.Module):

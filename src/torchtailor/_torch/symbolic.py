@@ -81,6 +81,12 @@ def upper_bound(size: Any) -> int | None:
     return int(bound) if isinstance(bound, (int, sympy.Integer)) else None
 
 
+def bounds_of(size: Any) -> tuple[int, int | None]:
+    """The least and the largest value of a symbolic size. Export's assumed least of 2 counts as 1."""
+    least = size.node.shape_env.bound_sympy(size.node.expr).lower
+    return (1 if least == 2 else int(max(least, 0))), upper_bound(size)
+
+
 def at_upper_bounds(op: Any, args: Any, kwargs: Any) -> Any:
     """The largest results that a custom op's fake kernel declares, on `meta`; `None` without a bound."""
     environment = ShapeEnv()

@@ -59,7 +59,7 @@ def _drop_whole_slices(graph: Graph, static: Graph) -> None:
     """Spell indexing as `static` does. With known sizes, torch leaves out a `:`, or makes it an alias."""
     expected = [node for node in static.nodes if node.op == "call_function"][::-1]
     for node in [node for node in graph.nodes if node.op == "call_function" and not _is_about_sizes(node)]:
-        if _is_whole_slice(node) and not (expected and _is_whole_slice(expected[-1])):
+        if is_whole_slice(node) and not (expected and is_whole_slice(expected[-1])):
             if not (expected and expected[-1].target is aten.alias.default):
                 node.replace_all_uses_with(node.all_input_nodes[0])
                 graph.erase_node(node)
@@ -68,7 +68,7 @@ def _drop_whole_slices(graph: Graph, static: Graph) -> None:
         del expected[-1:]
 
 
-def _is_whole_slice(node: Node) -> bool:
+def is_whole_slice(node: Node) -> bool:
     return node.target is aten.slice.Tensor and node.args[2:] in ((), (0, sys.maxsize))
 
 

@@ -103,7 +103,7 @@ def write_text(path: StrPath, text: str, *, make_folder: bool = False) -> None:
     """Replace a file whole or not at all, even on Ctrl-C or a full disk."""
     target = as_path(path)
     content = text.encode(errors="backslashreplace")
-    with _writing(path):
+    with writing(path):
         if make_folder:
             with contextlib.suppress(FileExistsError):  # a file in its place, which is reported below
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +116,7 @@ def write_text(path: StrPath, text: str, *, make_folder: bool = False) -> None:
 def check_writable(path: StrPath) -> None:
     """Raise now what `write_text` would raise about the path, and leave nothing behind."""
     target = as_path(path)
-    with _writing(path):
+    with writing(path):
         if not _is_stream(target):
             tempfile.TemporaryFile(dir=Path(os.path.realpath(target)).parent).close()
 
@@ -143,7 +143,7 @@ def as_path(path: object) -> Path:
 
 
 @contextlib.contextmanager
-def _writing(path: StrPath) -> Iterator[None]:
+def writing(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -160,7 +160,7 @@ def _is_stream(target: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _fatal_signals_held() -> Iterator[None]:
+def fatal_signals_held() -> Iterator[None]:
     """A signal without a handler ends the process on the spot, and would leave a draft behind."""
     is_main = threading.current_thread() is threading.main_thread()
     fatal = [s for s in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(s) is signal.SIG_DFL]
@@ -176,7 +176,7 @@ def _fatal_signals_held() -> Iterator[None]:
             signal.raise_signal(number)
 
 
-@_fatal_signals_held()
+@fatal_signals_held()
 def _replace(target: Path, content: bytes) -> None:
     draft = target.with_name(f".torchtailor-{secrets.token_hex(6)}.tmp")
     try:

@@ -61,6 +61,19 @@ class LeftBehind:
     reason: str
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A submodule that has a graph, in a model that has none."""
+
+    module: str
+    call: int
+    """Which of the module's kinds of call, in the order in which they first come."""
+    parts: tuple[str, ...]
+    graph: str
+    writes_inputs: bool
+    example: Any
+
+
 @dataclass(frozen=True, repr=False)
 class SplitRecord(PlanRecord):
     parts: tuple[Part, ...]
@@ -78,3 +91,7 @@ class SplitRecord(PlanRecord):
     """Whether the graph was captured with gradients on."""
     example: Any
     """The call that it was captured from, without values; `None` if JSON cannot describe it."""
+    pieces: tuple[Piece, ...] = ()
+    """If the model does not export whole: the submodules that the parts belong to."""
+    tried: bool = False
+    """Whether the accelerator's ops gave PyTorch's values on ONNX Runtime."""

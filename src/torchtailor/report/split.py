@@ -13,6 +13,7 @@ from torchtailor.units import format_bytes, format_count, format_seconds, format
 
 _MOST_ROWS = 40
 _MOST_NAMED = 3
+_MOST_PIECES = 8
 
 
 def split_view(plan: SplitRecord, *, whole: bool = False) -> RenderableType:
@@ -40,7 +41,7 @@ def _summary(plan: SplitRecord) -> RenderableType:
         return plain("The graph has no ops, so there are no parts.")
     offloaded = [part for part in plan.parts if part.accelerated]
     target = " with ".join(filter(None, (plan.device, None if plan.backend == "callable" else plan.backend)))
-    flops = format_share(sum(part.flops for part in offloaded), sum(part.flops for part in plan.parts))
+    flops = format_share(*_flops(plan))
     lines = [
         f"Parts: {len(offloaded)} on the accelerator{target and f' ({target})'}, "
         f"{len(plan.parts) - len(offloaded)} on the CPU.",
@@ -48,12 +49,37 @@ def _summary(plan: SplitRecord) -> RenderableType:
         f"and {flops} of the FLOPs; {format_bytes(sum(p.bytes_in + p.bytes_out for p in offloaded))} "
         "cross per call.",
     ]
-    if plan.device and plan.before.seconds:
+    if plan.pieces:
+        names = list(dict.fromkeys(piece.module for piece in plan.pieces))
+        more = f" and {len(names) - _MOST_PIECES} more" if len(names) > _MOST_PIECES else ""
+        lines.append(
+            f"The model does not export whole. The parts belong to {', '.join(names[:_MOST_PIECES])}{more}. "
+            "The rest stays Python on the CPU, and is not among the ops and bytes counted here."
+        )
+    elif plan.device and plan.before.seconds:
         lines.append(
             f"Predicted time: {format_seconds(sum(part.seconds for part in plan.parts))} with transfers, "
             f"against {format_seconds(plan.before.seconds.total)} unsplit."
         )
     return Group(*map(plain, lines))
+
+
+def _flops(plan: SplitRecord) -> tuple[int, int]:
+    """Return the accelerator's FLOPs, and all. A piece counts for each time that its module is called."""
+    if not plan.pieces:
+        return sum(p.flops for p in plan.parts if p.accelerated), sum(p.flops for p in plan.parts)
+    owners = {name: piece.module for piece in plan.pieces for name in piece.parts}
+    taken, traced = Counter[str](), Counter[str]()
+    for part in plan.parts:
+        taken[owners[part.name]] += part.flops * part.accelerated
+        traced[owners[part.name]] += part.flops
+    rows, total = plan.before.modules, plan.before.flops.total
+    shares = (
+        rows[name].flops.total * taken[name] // flops
+        for name, flops in traced.items()
+        if flops and name in rows
+    )
+    return min(sum(shares), total), total
 
 
 def _parts(parts: Sequence[Part], rows: int | None) -> RenderableType:

@@ -46,12 +46,13 @@ def _box(row: int, part: Part) -> str:
 
 def _arrows(parts: Sequence[Part]) -> Iterator[str]:
     """Straight down to the next part, and round the side to later ones."""
-    makers = {tensor.node: row for row, part in enumerate(parts) for tensor in part.outputs}
+    makers: dict[str, int] = {}
     flows: Counter[tuple[int, int]] = Counter()
     for row, part in enumerate(parts):
         for tensor in part.inputs:
             if tensor.node in makers:
                 flows[makers[tensor.node], row] += tensor.nbytes
+        makers |= {tensor.node: row for tensor in part.outputs}  # Pieces repeat each other's names.
     for (start, end), size in flows.items():
         top, bottom = 1 + start * _ROW_HEIGHT + _BOX_HEIGHT, 1 + end * _ROW_HEIGHT
         if end == start + 1:

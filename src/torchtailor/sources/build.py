@@ -62,7 +62,7 @@ def build_step(request: Request) -> SourcedStep:
         if request.lora:  # Last, since peft's wrapper hides the signature of forward.
             with explained(f"Cannot add LoRA to {request.model}"):
                 add_lora(step, request.lora, request.real)
-    step.name = request.model
+    step.name, step.has_own_weights = request.model, source.__module__ == user_code.__name__
     step.variations += _variations(request)
     step.options = dict(request.options)
     if autocast := step.options.get("autocast"):

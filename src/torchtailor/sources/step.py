@@ -30,6 +30,8 @@ class SourcedStep:
     """A function or a trainer, if the step is not the model's call. `model` then holds its modules."""
     state: Any = None
     name: str = ""
+    has_own_weights: bool = False
+    """Whether the user's code or file gave the weights, which are otherwise random."""
     quantization: dict[str, Any] | None = None
     """The config's `quantization_config`."""
     adapter: dict[str, Any] | None = None

@@ -81,12 +81,6 @@ def test_inductor():
     assert tt.split(model, x, exclude=[nn.Tanh], backend="inductor").verify(model, x).output_error < 1e-5
 
 
-@pytest.fixture
-def onnx_runtime():
-    for name in ("onnxscript", "onnxruntime"):
-        pytest.importorskip(name)
-
-
 def odd_ops(x):
     x[0].mul_(2)
     return torch.digamma(x.abs() + 1).exp()

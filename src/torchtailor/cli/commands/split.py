@@ -6,6 +6,7 @@ from typer import Option
 
 import torchtailor
 from torchtailor.cli.options import ModelOptions, Output
+from torchtailor.cli.streams import tell
 
 Backend = Annotated[
     str | None,
@@ -23,6 +24,10 @@ MinSize = Annotated[int, Option(min=1, metavar="N", help="Accelerator parts with
 MaxParts = Annotated[
     int | None, Option(min=0, metavar="N", help="Keep only the N accelerator parts with the most work.")
 ]
+Export = Annotated[
+    str | None,
+    Option("--export", metavar="FOLDER", help="Write the parts as .onnx and .pt2 files, and manifest.json."),
+]
 
 
 def split(
@@ -32,20 +37,27 @@ def split(
     unsupported: Unsupported = None,
     min_size: MinSize = 1,
     max_parts: MaxParts = None,
+    export: Export = None,
 ) -> None:
     """Cut a model into parts for an accelerator and parts for the CPU."""
-    with options.step() as step:
+    from torchtailor.passes.split.deploy import former_files
+    from torchtailor.passes.split.support import as_op
+
+    if export is not None:
+        former_files(export)  # Fail before the work, not after it.
+    with options.step(real=export is not None) as step:
         with contextlib.suppress(NotImplementedError):  # An exported model has its mode built in.
             step.model.eval()
         limits = {"min_size": min_size, "max_parts": max_parts}
         plan = step.run(
-            torchtailor.split, backend=backend, exclude=list(map(_as_op, unsupported or ())), **limits
+            torchtailor.split, backend=backend, exclude=list(map(as_op, unsupported or ())), **limits
         )
+        if export is not None:
+            plan.export(step.model, export)
+            tell(f"Wrote the parts and their manifest to {export}.")
+            if not step.has_own_weights:
+                tell(
+                    "Warning: their weights are random, since a model that is given by name is built without "
+                    "its checkpoint. To deploy it, give a function that loads it, like model.py:build."
+                )
     output.emit(dataclasses.replace(plan, before=step.label(plan.before), after=step.label(plan.after)))
-
-
-def _as_op(name: str) -> str:
-    """A bare `relu` is the op, though a graph names its first such node so too."""
-    import torch
-
-    return f"aten.{name}" if name.isidentifier() and callable(getattr(torch.ops.aten, name, None)) else name

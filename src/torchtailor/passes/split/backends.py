@@ -3,20 +3,23 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
-from torchtailor._torch.splitting import copy_of, inductor, share_tables, stamp, weights_of
+from torchtailor._torch.splitting import copy_of, inductor, share_tables, weights_of
 from torchtailor.errors import InputError, PlanError
 from torchtailor.graph.effects import Effects
 from torchtailor.graph.state import model_tensors
 from torchtailor.passes.split import onnx_runtime
 from torchtailor.passes.split.example import dtype_named
+from torchtailor.passes.split.weights import WeightWatch
 from torchtailor.records.split import Part
+from torchtailor.runtime import threads
+from torchtailor.runtime.cache import Cache
 from torchtailor.state.rng import rng_kept
 from torchtailor.units import suggestion
 
@@ -24,7 +27,7 @@ Compiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
 Backend = str | torch.device | Compiler | None
 
 CALLABLE = "callable"
-_COMPILERS: dict[str, Compiler] = {"onnxruntime": onnx_runtime.compile_part, "inductor": inductor}
+_COMPILERS: dict[str, Compiler] = {onnx_runtime.NAME: onnx_runtime.OnnxPart, "inductor": inductor}
 _MOST_SHAPES_KEPT = 8
 
 
@@ -49,12 +52,30 @@ def is_device(name: str | None) -> bool:
     return name not in (None, CALLABLE, *_COMPILERS)
 
 
-def compiler_for(backend: str | torch.device | Compiler) -> Compiler:
+class Target(NamedTuple):
+    """A back end, ready to compile."""
+
+    name: str
+    compiler: Compiler
+    frozen: bool
+    """Whether weights change only in ways that their version counters show."""
+
+
+def target_for(backend: Backend, *, frozen: bool = False) -> Target | None:
+    if (name := backend_name(backend)) is None:
+        return None
     if callable(backend):
-        return backend
-    if backend == "onnxruntime":
+        return Target(name, backend, frozen)
+    if name == onnx_runtime.NAME:
         onnx_runtime.require_installed()
-    return _OnDevice(torch.device(backend)) if is_device(backend_name(backend)) else _COMPILERS[str(backend)]
+    compiler = _OnDevice(torch.device(name)) if is_device(name) else _COMPILERS[name]
+    return Target(name, compiler, frozen or name == "inductor")  # Inductor reads the weights themselves.
+
+
+class _Compiled(NamedTuple):
+    key: Hashable
+    weights: WeightWatch
+    run: Callable[..., Any]
 
 
 class CompiledPart(nn.Module):
@@ -62,15 +83,14 @@ class CompiledPart(nn.Module):
 
     graph_module: GraphModule
 
-    def __init__(self, graph_module: GraphModule, part: Part, compiler: Compiler, home: torch.device) -> None:
+    def __init__(self, graph_module: GraphModule, part: Part, target: Target, home: torch.device) -> None:
         super().__init__()
         vars(self)["graph_module"] = (
             graph_module  # Not a child, so that no back end changes the weights' names.
         )
         share_tables(graph_module, self)
-        self._stamps: list[Hashable] = []
-        self._part, self._compiler = part, compiler
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._part, self._target = part, target
+        self._compiled = Cache[_Compiled](_MOST_SHAPES_KEPT)  # A copy starts empty, and compiles again.
         examples = [torch.zeros(t.shape, dtype=dtype_named(t.dtype), device=home) for t in part.inputs]
         self._compiled_for(
             [with_order(example, t.strides) for example, t in zip(examples, part.inputs, strict=True)]
@@ -99,11 +119,11 @@ class CompiledPart(nn.Module):
                 )
         compiled = self._compiled_for(inputs)
         try:
-            results = compiled(*inputs)
+            results = compiled.run(*inputs)
         except Exception as error:
-            raise self._failure("run", error) from error
+            raise failure(self._part, "run", error) from error
         if part.stateful:
-            self._stamps = self._weight_stamps()
+            self._compiled.add(compiled._replace(weights=self._watch()), instead_of=compiled)
         results = (results,) if isinstance(results, Tensor) else tuple(results or ())
         if len(results) != len(part.outputs) + len(part.written):
             wanted = len(part.outputs) + len(part.written)
@@ -115,58 +135,55 @@ class CompiledPart(nn.Module):
         ]
         return (*outputs, *results[len(outputs) :])
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Sessions and kernels cannot be copied, so a copy compiles again."""
-        return {**super().__getstate__(), "_compiled": {}, "_stamps": []}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         share_tables(self.graph_module, self)
 
-    def _weight_stamps(self) -> list[Hashable]:
-        return [stamp(weight) for weight in weights_of(self)]
+    def _watch(self) -> WeightWatch:
+        return WeightWatch(weights_of(self), frozen=self._target.frozen)
 
-    def _compiled_for(self, inputs: list[Tensor]) -> Callable[..., Any]:
-        if (stamps := self._weight_stamps()) != self._stamps:  # The back end may hold copies.
-            self._compiled, self._stamps = {}, stamps
-        is_general = isinstance(self._compiler, _OnDevice)
+    def _compiled_for(self, inputs: list[Tensor]) -> _Compiled:
+        compiler = self._target.compiler
+        is_general = isinstance(compiler, _OnDevice) or compiler is onnx_runtime.OnnxPart
         key = () if is_general else tuple((tensor.shape, tensor.dtype) for tensor in inputs)
-        if key not in self._compiled:
-            if len(self._compiled) == _MOST_SHAPES_KEPT:
-                del self._compiled[next(iter(self._compiled))]
-            try:
-                with torch.no_grad(), rng_kept():
-                    compiled = self._compiler(
-                        copy_of(self.graph_module), [tensor.clone() for tensor in inputs]
-                    )
-                if not callable(compiled):
-                    raise TypeError(
-                        f"the back end returned {type(compiled).__name__}, which cannot be called"
-                    )
-            except Exception as error:
-                raise self._failure("compile", error) from error
-            self._compiled[key] = compiled
-        return self._compiled[key]
+        found, weights = self._compiled.find(lambda entry: entry.key == key), weights_of(self)
+        if found and not found.weights.changed(weights):  # The back end may hold copies.
+            return found
+        try:
+            with threads.alone(), torch.no_grad(), rng_kept():
+                compiled = compiler(copy_of(self.graph_module), [tensor.clone() for tensor in inputs])
+            if not callable(compiled):
+                raise TypeError(f"the back end returned {type(compiled).__name__}, which cannot be called")
+        except Exception as error:
+            raise failure(self._part, "compile", error) from error
+        return self._compiled.add(_Compiled(key, self._watch(), compiled), instead_of=found)
 
-    def _failure(self, verb: str, error: Exception) -> PlanError:
-        part, cause = self._part, error
-        while cause.__cause__ is not None and isinstance(cause.__cause__, Exception):
-            cause = cause.__cause__
-        detail = next(iter(str(cause).strip().splitlines()), "")
-        return PlanError(
-            f"{part.name} ({', '.join(part.ops)}) failed to {verb}: {type(cause).__name__}: {detail}\n"
-            "Leave the op at fault on the CPU with exclude=."
-        )
+
+def failure(part: Part, verb: str, error: Exception) -> PlanError:
+    cause = error
+    while cause.__cause__ is not None and isinstance(cause.__cause__, Exception):
+        cause = cause.__cause__
+    detail = next(iter(str(cause).strip().splitlines()), "")
+    return PlanError(
+        f"{part.name} ({', '.join(part.ops)}) failed to {verb}: {type(cause).__name__}: {detail}"
+        + "\nLeave the op at fault on the CPU with exclude=." * part.accelerated
+    )
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """List the dimensions from the outermost in memory. Those whose strides say nothing keep their places."""
+    order = list(range(len(shape)))
+    moving = [dim for dim in order if strides[dim] and shape[dim] > 1]
+    for place, dim in zip(moving, sorted(moving, key=lambda dim: -strides[dim]), strict=True):
+        order[place] = dim
+    return order
 
 
 def with_order(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     """Return `tensor`, copied only if it is not dense with its dimensions in the order of `strides`."""
     if tensor.dim() != len(strides):
         return tensor
-    order = list(range(tensor.dim()))
-    moving = [dim for dim in order if strides[dim] and tensor.shape[dim] > 1]
-    for place, dim in zip(moving, sorted(moving, key=lambda dim: -strides[dim]), strict=True):
-        order[place] = dim
+    order = memory_order(tensor.shape, strides)
     permuted = tensor.permute(order)
     if permuted.is_contiguous():
         return tensor
@@ -186,7 +203,7 @@ class _OnDevice:
                 "Apply the plan where there is one, or pass another backend=."
             ) from error
         self._device = device
-        self._moved: dict[int, tuple[Tensor, Hashable, Tensor]] = {}
+        self._moved: dict[int, tuple[Tensor, WeightWatch, Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_device": self._device, "_moved": {}}
@@ -203,12 +220,12 @@ class _OnDevice:
         return functools.partial(self._run, moved, home)
 
     def _move(self, weight: Tensor) -> Tensor:
-        if id(weight) not in self._moved or self._moved[id(weight)][1] != stamp(weight):
+        if id(weight) not in self._moved or self._moved[id(weight)][1].changed([weight]):
             moved = weight.detach().to(self._device, copy=True)
             is_parameter = isinstance(weight, nn.Parameter)
             self._moved[id(weight)] = (
                 weight,
-                stamp(weight),
+                WeightWatch([weight], frozen=False),
                 nn.Parameter(moved, requires_grad=False) if is_parameter else moved,
             )
         return self._moved[id(weight)][2]

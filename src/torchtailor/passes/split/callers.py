@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from torchtailor._torch.dispatch import unintercepted
+from torchtailor._torch.export import tables
 from torchtailor._torch.portable import Pickled
 from torchtailor._torch.splitting import call_with_hooks, input_guards
 from torchtailor.errors import PlanError
@@ -22,8 +25,8 @@ from torchtailor.graph.state import Slot, model_tensors
 from torchtailor.passes.split.backends import with_order
 from torchtailor.passes.split.capture import ModelGraph, capture, placeholder_values
 from torchtailor.passes.split.example import without_values
+from torchtailor.passes.split.stitching import Cut
 from torchtailor.profiling.step import Call, describe_input
-from torchtailor.records.split import SplitRecord
 from torchtailor.state.replicas import replicate
 from torchtailor.state.structure import build, flatten
 
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 class GraphCaller:
     """Calls the parts of a split `GraphModule`, whose graph takes the call as it is."""
 
-    def __init__(self, captured: ModelGraph, plan: SplitRecord, compiled: bool) -> None:
+    def __init__(self, captured: ModelGraph, cut: Cut, compiled: bool) -> None:
         self.model = cast(GraphModule, captured.model)
         self._mode_is_fixed = compiled and any(self.model.graph.find_nodes(op="call_module"))
         self.note_weights()
@@ -56,7 +59,7 @@ class GraphCaller:
 
     def __call__(self, split: SplitModule, args: Any, kwargs: Any) -> Any:
         if self._mode_is_fixed and split.training != self.model.training:
-            raise _other_mode(split)
+            raise other_mode(split)
         for slot, weight in self._weights.items():
             if slot.table(self.model).get(slot.attribute) is not weight:
                 raise _other_weight(slot)
@@ -72,17 +75,20 @@ class GraphCaller:
 class ExportedCaller:
     """Calls the parts of an exported module, whose graph is right only for calls like the example."""
 
-    def __init__(self, captured: ModelGraph, plan: SplitRecord, compiled: bool) -> None:
+    def __init__(self, captured: ModelGraph, cut: Cut, compiled: bool) -> None:
         exported = cast(Exported, captured.exported)
         self.model, self._example = captured.model, without_values(captured.call)
-        self._digest, self._gradients, self._ignores_mode = plan.graph, plan.gradients, False
-        self._writes_inputs = plan.writes_inputs
+        self._digest, self._gradients, self._ignores_mode = cut.graph, cut.gradients, False
+        self._writes_inputs = cut.writes_inputs
         self._is_stateful = bool(exported.assigned)
         placeholders = set(captured.placeholders)
         everything = (*exported.constants, *exported.state, *exported.inputs)
         slots = (slot for slot in exported.state.values() if slot not in exported.assigned)
         weights = ((slot, slot.table(self.model)[slot.attribute]) for slot in slots)
-        self._weights = [(slot, weight, weight.dtype, weight.device) for slot, weight in weights]
+        self._weights = [
+            (slot, self.model.get_submodule(slot.module), weight, weight.dtype, weight.device)
+            for slot, weight in weights
+        ]
         self._positions = [number for number, node in enumerate(everything) if node in placeholders]
         # Nodes can be neither copied nor pickled, and running needs only their number.
         nameless: dict[str, Any] = {
@@ -92,8 +98,12 @@ class ExportedCaller:
         self._exported = dataclasses.replace(exported, graph_module=None, inputs=(), **nameless)  # type: ignore[arg-type]
 
     def __call__(self, split: SplitModule, args: Any, kwargs: Any) -> Any:
+        return self.prepared(split, args, kwargs)()
+
+    def prepared(self, split: SplitModule, args: Any, kwargs: Any) -> Callable[[], Any]:
+        """Return the call, ready to run. One that the graph would get wrong raises `PlanError` first."""
         if split.training != self.model.training and not self._mode_is_irrelevant():
-            raise _other_mode(split)
+            raise other_mode(split)
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise PlanError("A split model has its dtypes built in: call it outside autocast.")
         if self._is_stateful and not self._exported.matches(self.model, *self._example):
@@ -101,12 +111,12 @@ class ExportedCaller:
         self._require_same_weights()
         serving, call = self.serving(split, args, kwargs)
         if serving is not split:
-            return serving(*call[0], **call[1])
+            return cast(ExportedCaller, serving._caller).prepared(serving, *call)
 
         def graph(*tensors: Tensor) -> Any:
             return split._run_parts(*(tensors[position] for position in self._positions))
 
-        return self._exported.run(self.model, *self._like_example(call), graph=graph)
+        return functools.partial(self._exported.run, self.model, *self._like_example(call), graph=graph)
 
     def serving(self, split: SplitModule, args: Any, kwargs: Any) -> tuple[SplitModule, Call]:
         """The module that has the call's sizes, and the call in the example's spelling."""
@@ -126,11 +136,11 @@ class ExportedCaller:
                 )
         if split._variants is None or all(tensor.shape == example.shape for tensor, example in pairs):
             return split, call
-        return cast("SplitModule", split._variants.for_call(split, self.model, call)), call
+        return split._variants.for_call(split, self.model, call), call
 
     def _require_same_weights(self) -> None:
-        for slot, weight, dtype, device in self._weights:
-            is_same = slot.table(self.model).get(slot.attribute) is weight
+        for slot, owner, weight, dtype, device in self._weights:
+            is_same = tables(owner)[slot.kind].get(slot.attribute) is weight
             if not is_same or weight.dtype != dtype or weight.device != device:
                 raise _other_weight(slot)
 
@@ -203,7 +213,7 @@ def _other_weight(slot: Slot) -> PlanError:
     )
 
 
-def _other_mode(split: SplitModule) -> PlanError:
+def other_mode(split: nn.Module) -> PlanError:
     planned, wanted = ("eval", "train") if split.training else ("train", "eval")
     return PlanError(
         f"The model was split in {planned} mode, and differs in {wanted} mode. "

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from torchtailor._torch.splitting import drop_export_checks, generate_code
+from torchtailor._torch.dynamo import concrete, outside_compilation
+from torchtailor._torch.splitting import drop_export_checks, generate_code, own_graph
+from torchtailor._torch.symbolic import Symbolic
 from torchtailor.graph.captured import CapturedGraph
 from torchtailor.graph.digests import split_v1
 from torchtailor.graph.export import Exported, ExportError, export
+from torchtailor.passes.split.sizes import read_sizes_from_tensors, sizes_passed
 from torchtailor.profiling.step import Call, make_step
 from torchtailor.state.replicas import replicate
 from torchtailor.state.rng import rng_kept
-from torchtailor.state.structure import flatten
+from torchtailor.state.structure import Constant, TupleOf, flatten
 
 
 class ModelGraph(CapturedGraph):
@@ -60,32 +64,62 @@ def call_for(model: Any, args: Any, kwargs: Any) -> Call:
         if isinstance(args, tuple) and not args and not kwargs and model.example_inputs:
             args, kwargs = model.example_inputs
         model = model.graph_module
+    if isinstance(model, GraphModule) and type(args) in (tuple, list):  # perhaps from Dynamo
+        args = type(args)(map(concrete, args))
     step = make_step(model, args, kwargs)
     return step.args, step.kwargs
 
 
-def capture(model: nn.Module, call: Call, *, gradients: bool) -> ModelGraph:
-    """Capture the model in its present mode. With `gradients`, the graph keeps its `no_grad` regions."""
+def capture(
+    model: nn.Module, call: Call, *, gradients: bool, dynamic: Sequence[Sequence[int]] = ()
+) -> ModelGraph:
+    """Capture the model in its present mode. With `gradients`, the graph keeps its `no_grad` regions.
+
+    `dynamic` has, for each tensor of the call, the dimensions to leave symbolic.
+    """
     generate_code(model)
     model = replicate(model)
     if isinstance(model, GraphModule):
         drop_export_checks(model)
+        if sizes_passed(model.graph):
+            read_sizes_from_tensors(own_graph(model))
         return ModelGraph(model, call, model, None)
-    with torch.inference_mode(False), torch.set_grad_enabled(gradients), _without_autocast():
-        exported = _export(model, call)
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), without_autocast():
+        exported = _export(model, call, dynamic)
     _attach_weights(exported, model)
     return ModelGraph(model, call, exported.graph_module, exported)
 
 
-def _export(model: nn.Module, call: Call) -> Exported:
-    with rng_kept() as rng:
-        exported = export(model, *call)
+def _export(model: nn.Module, call: Call, dynamic: Sequence[Sequence[int]]) -> Exported:
+    with rng_kept() as rng, outside_compilation():
+        exported = export(model, *call, dynamic=dynamic)
         if rng.has_moved():
             raise ExportError(
                 f"Cannot split {type(model).__name__}: it draws from Python's or NumPy's generator, and a "
                 "graph would keep one outcome. Draw with torch, or call eval() if only training draws."
             )
+    if (dynamic and exported.assigned) or _returns_symbols(exported):
+        raise ExportError(
+            f"Cannot split {type(model).__name__}: it returns or keeps a Python number that depends on its "
+            "inputs, and a graph gives only tensors."
+        )
     return exported
+
+
+def _returns_symbols(exported: Exported) -> bool:
+    records = exported.result.records
+    pending = [
+        exported.result.root,
+        *(item for each in records for _, item in (*each.items, *each.attributes)),
+    ]
+    for reference in pending:
+        pending += reference.items if isinstance(reference, TupleOf) else ()
+    values = (each.value for each in pending if isinstance(each, Constant))
+    return any(
+        isinstance(item, Symbolic)
+        for value in values
+        for item in (value if isinstance(value, torch.Size) else (value,))
+    )
 
 
 def placeholder_values(graph_module: GraphModule, args: Any, kwargs: Any) -> list[Any]:
@@ -95,7 +129,7 @@ def placeholder_values(graph_module: GraphModule, args: Any, kwargs: Any) -> lis
     return list(graph_module.graph.process_inputs(*list(bound.arguments.values())[1:]))
 
 
-def _without_autocast() -> contextlib.ExitStack:
+def without_autocast() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         stack.enter_context(torch.autocast(device_type, enabled=False))

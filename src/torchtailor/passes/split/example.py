@@ -1,5 +1,7 @@
 """A call without its values, as JSON, so that a saved plan can capture the same graph again."""
 
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from torchtailor.errors import PlanError
 from torchtailor.profiling.step import Call
 from torchtailor.state.structure import build, flatten
+from torchtailor.trace.layout import Layout
 
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
@@ -23,6 +26,19 @@ def without_values(call: Call) -> Call:
     return emptied
 
 
+def with_zeros(call: Call, device: torch.device) -> Call:
+    flat = flatten(call)
+    filled: Call = build(flat.structure, [zeros(t.shape, t.stride(), t.dtype, device) for t in flat.tensors])[
+        0
+    ]
+    return filled
+
+
+def zeros(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    span = Layout(dtype, 0, tuple(shape), tuple(strides)).byte_range[1] // dtype.itemsize
+    return torch.zeros(span, dtype=dtype, device=device).as_strided(shape, strides)
+
+
 def to_json(call: Call) -> Any:
     """Describe an example call as JSON.
 
@@ -36,8 +52,8 @@ def to_json(call: Call) -> Any:
             return {"tensor": [numbers.setdefault(id(value), len(numbers)), *layout]}
         if type(value) in _SEQUENCES.values():
             return {type(value).__name__: [describe(item) for item in value]}
-        if type(value) is dict:
-            return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
+        if type(value) in (dict, OrderedDict):
+            return {type(value).__name__: [[describe(key), describe(item)] for key, item in value.items()]}
         if type(value) is float:
             return {"float": repr(value)}
         if isinstance(value, torch.dtype):
@@ -67,6 +83,7 @@ def from_json(document: Any) -> Call:
     makers: dict[str, Any] = {
         "tensor": lambda content: tensor(*content),
         "dict": lambda pairs: {make(key): make(item) for key, item in pairs},
+        "OrderedDict": lambda pairs: OrderedDict(makers["dict"](pairs)),
         "float": float,
         "dtype": dtype_named,
     }

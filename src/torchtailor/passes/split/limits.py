@@ -16,12 +16,12 @@ Run = tuple[bool, list[int]]
 
 @dataclass(frozen=True)
 class Limits:
-    min_size: int
-    max_parts: int | None
-    memory: int | None
-    weights_stay: bool
+    min_size: int = 1
+    max_parts: int | None = None
+    memory: int | None = None
+    weights_stay: bool = False
     """Whether all parts' weights are on the accelerator at once."""
-    must_pay: bool
+    must_pay: bool = False
 
 
 def limited_parts(

@@ -1,7 +1,6 @@
 """The module that `apply` returns."""
 
 import inspect
-from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
@@ -13,12 +12,12 @@ from torchtailor._torch.export import storage_key
 from torchtailor._torch.portable import Pickled
 from torchtailor._torch.splitting import MovesWithOriginal, share_tables
 from torchtailor.errors import PlanError
-from torchtailor.passes.split.backends import Compiler
+from torchtailor.passes.split.backends import CompiledPart, Target
 from torchtailor.passes.split.callers import ExportedCaller, GraphCaller
 from torchtailor.passes.split.capture import ModelGraph
-from torchtailor.passes.split.stitching import wire
+from torchtailor.passes.split.stitching import Cut, part_modules, wire
 from torchtailor.passes.split.variants import Variants
-from torchtailor.records.split import SplitRecord
+from torchtailor.runtime import threads
 from torchtailor.trace.nesting import tensors_inside
 
 
@@ -28,15 +27,20 @@ class SplitModule(MovesWithOriginal):
     _wiring: GraphModule
 
     def __init__(
-        self,
-        captured: ModelGraph,
-        plan: SplitRecord,
-        parts: Mapping[str, nn.Module],
-        compiler: Compiler | None,
+        self, captured: ModelGraph, cut: Cut, target: Target | None, *, is_variant: bool = False
     ) -> None:
+        """A variant is called only with the sizes that it was made for."""
         super().__init__()
-        compiled = compiler is not None
-        graph, held = wire(captured.root, captured.fx, plan.parts)
+        compiled = target is not None
+        try:
+            graphs = part_modules(captured.root, captured.fx, cut.parts)
+            graph, held = wire(captured.root, captured.fx, cut.parts)
+        except KeyError as error:
+            raise PlanError(f"The plan is damaged: its parts do not provide the node {error}.") from None
+        parts: dict[str, nn.Module] = dict(graphs)
+        for part in cut.parts:
+            if target and part.accelerated:
+                parts[part.name] = CompiledPart(graphs[part.name], part, target, captured.home)
         for name, value in (*parts.items(), *held.items()):
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
@@ -47,10 +51,12 @@ class SplitModule(MovesWithOriginal):
         vars(self)["_wiring"] = GraphModule(nn.Module(), Graph())
         share_tables(self, self._wiring)
         self._wiring.graph = graph
-        self._caller = (ExportedCaller if captured.exported else GraphCaller)(captured, plan, compiled)
-        self._variants = Variants(captured, plan, parts, compiler) if captured.exported else None
-        self._gradients = plan.gradients and not compiled
-        self._inputs_must_be_apart = compiled and plan.writes_inputs
+        self._caller = (ExportedCaller if captured.exported else GraphCaller)(captured, cut, compiled)
+        self._variants = (
+            Variants(captured, cut, parts, target) if captured.exported and not is_variant else None
+        )
+        self._gradients = cut.gradients and not compiled
+        self._inputs_must_be_apart = compiled and cut.writes_inputs
         vars(self)["forward"] = _Forward(self)
 
     @property
@@ -79,23 +85,14 @@ class SplitModule(MovesWithOriginal):
         return copied
 
     def _run_parts(self, *args: Any, **kwargs: Any) -> Any:
-        if self._inputs_must_be_apart:
-            _require_apart(tensors_inside((args, kwargs)))
+        if self._inputs_must_be_apart and share_memory(tensors_inside((args, kwargs))):
+            raise PlanError(
+                "Two inputs share memory and the model writes to its inputs, which a back end with copies "
+                "of them would get wrong. Clone them first."
+            )
         share_tables(self, self._wiring)  # Again, for copies.
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._gradients):
             return self._wiring.forward(*args, **kwargs)
-
-
-class InPlace:
-    """A wrapper for the original's `forward`, which calls the split model instead."""
-
-    def __init__(self, digest: str, split: nn.Module) -> None:
-        self.digest, self._split = digest, split
-
-    def __call__(self, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if self._split.training != model.training:
-            self._split.train(model.training)
-        return self._split(*args, **kwargs)
 
 
 class _Forward:
@@ -114,13 +111,9 @@ class _Forward:
         return type(self).__call__.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._split._caller(self._split, args, kwargs)
+        with threads.together():
+            return self._split._caller(self._split, args, kwargs)
 
 
-def _require_apart(tensors: list[Tensor]) -> None:
-    keys = [storage_key(tensor) for tensor in tensors]
-    if len(set(keys)) < len(keys):
-        raise PlanError(
-            "Two inputs share memory and the model writes to its inputs, which a back end with copies "
-            "of them would get wrong. Clone them first."
-        )
+def share_memory(tensors: list[Tensor]) -> bool:
+    return len(set(map(storage_key, tensors))) < len(tensors)

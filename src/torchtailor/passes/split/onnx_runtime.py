@@ -1,29 +1,40 @@
-"""ONNX Runtime as a back end, and finding out which ops it takes by trying them."""
+"""ONNX Runtime as a back end: a part's translation to ONNX, and the sessions that run it."""
 
-import copy
+import contextlib
 import importlib.util
 import tempfile
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
+from torchtailor._torch.dynamo import outside_compilation
 from torchtailor._torch.export import quiet
 from torchtailor.errors import InputError
-from torchtailor.graph.calls import attribute_of
-from torchtailor.graph.state import model_tensors
-from torchtailor.ops.call import tensors_in
-from torchtailor.passes.split.facts import Facts, TensorInfo, layouts_in
+from torchtailor.passes.comparison import default_tolerance
+from torchtailor.passes.split.capture import without_autocast
+from torchtailor.passes.split.sizes import Shapes, SizeRange, dynamic_dims, shapes_of
+from torchtailor.runtime import threads
+from torchtailor.runtime.cache import Cache
 
-# Tensors cross as NumPy arrays.
+NAME = "onnxruntime"
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-_DTYPES = frozenset((torch.float64, torch.float32, torch.float16, *_INTEGERS))
-_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+DTYPES = frozenset((torch.float64, torch.float32, torch.float16, *_INTEGERS))
+"""Tensors cross as NumPy arrays."""
+
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _LARGEST_MESSAGE = 3 * 2**29  # Protobuf stops at 2 GiB.
+_MOST_SESSIONS = 8
+_SHAPES_COMPARED = 2
+_CUDNN_OPS = frozenset({"Conv", "ConvTranspose", "LSTM", "GRU", "RNN"})
+_CUBLAS_OPS = frozenset({"MatMul", "Gemm", "Einsum", "Attention"})
+
+Dims = Sequence[Sequence[int]]
+"""For each input, its dynamic dimensions."""
 
 
 def require_installed() -> None:
@@ -33,10 +44,10 @@ def require_installed() -> None:
         raise InputError(f"This back end needs {', '.join(missing)}: pip install 'torchtailor[onnx]'.")
 
 
-class _OnCopies(nn.Module):
+class OnCopies(nn.Module):
     """Hides from the exporter that inputs may be written or returned, which it treats specially."""
 
-    def __init__(self, part: GraphModule) -> None:
+    def __init__(self, part: nn.Module) -> None:
         super().__init__()
         self.part, self.training = part, False
 
@@ -44,108 +55,192 @@ class _OnCopies(nn.Module):
         return tuple(result.clone() for result in self.part(*(tensor.clone() for tensor in inputs)))
 
 
-def compile_part(part: GraphModule, inputs: list[Tensor]) -> Callable[..., list[Tensor]]:
-    require_installed()
-    import onnxruntime
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    with (
+        threads.alone(),
+        quiet(),
+        outside_compilation(),
+        without_autocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
-    if not part.graph.output_node().all_input_nodes:
-        return lambda *tensors: []
-    names = [f"input_{number}" for number in range(len(inputs))]
-    with quiet():
-        program = torch.onnx.export(
-            _OnCopies(part), tuple(inputs), input_names=names, dynamo=True, verbose=False
+
+def exported(module: nn.Module, inputs: Sequence[Tensor], dims: Dims = ()) -> ExportedProgram:
+    """Export a module whose `forward` takes `*inputs`."""
+    shapes = (tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in dims),) if any(dims) else None
+    with _exporting():
+        # An example's size of 1 would be taken for a constant, and the same tensor twice for one input.
+        examples = tuple(
+            torch.empty_like(tensor)
+            if all(tensor.shape[dim] > 1 for dim in own)
+            else tensor.new_empty([max(n, 2) if dim in own else n for dim, n in enumerate(tensor.shape)])
+            for tensor, own in zip(inputs, dims or [()] * len(inputs), strict=True)
         )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # Each part has a pool of threads, which would otherwise spin while the others work.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = _session(program, options)
-    used = {argument.name for argument in session.get_inputs()}
-    home = next((tensor.device for tensor in inputs), torch.device("cpu"))
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        feed = {name: t.numpy(force=True) for name, t in zip(names, tensors, strict=True) if name in used}
-        return [torch.from_numpy(array).to(home) for array in session.run(None, feed)]
-
-    return run
+        return torch.export.export(module, examples, dynamic_shapes=shapes, strict=False)
 
 
-def _session(program: Any, options: Any) -> Any:
+def inputs_of(program: ExportedProgram) -> list[Node]:
+    names = program.graph_signature.user_inputs
+    return [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+
+
+def to_onnx(part: nn.Module, inputs: Sequence[Tensor], dims: Dims = ()) -> Any:
+    """Translate a part. Its inputs are named `input_0`, `input_1`..."""
+    require_installed()
+    program = exported(OnCopies(part), inputs, dims)
+    with _exporting():
+        names = [f"input_{number}" for number in range(len(inputs))]
+        return torch.onnx.export(program, input_names=names, dynamo=True, verbose=False)
+
+
+def is_large(program: Any) -> bool:
+    """Whether the weights need a file of their own."""
+    weights = program.model.graph.initializers.values()
+    return bool(sum(value.const_value.nbytes for value in weights) >= _LARGEST_MESSAGE)
+
+
+class Session:
+    """One ONNX Runtime session, called with tensors."""
+
+    def __init__(self, program: Any, *, tf32: bool = True) -> None:
+        """With `tf32`, a GPU may use TF32 where torch's flags allow it."""
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        # Each part has a pool of threads, which would otherwise spin while the others work.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._ops = {node.op_type for node in program.model.graph.all_nodes()}
+        self._has_cuda = _CUDA in onnxruntime.get_available_providers()
+        self._uses_tf32 = tf32 and self._has_cuda and _allows_tf32(self._ops)
+        providers = [*[(_CUDA, {"use_tf32": int(self._uses_tf32)})] * self._has_cuda, _CPU]
+        if is_large(program):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                program.save(path := Path(folder, "part.onnx"), external_data=True)
+                self._session = onnxruntime.InferenceSession(path, options, providers)
+        else:
+            self._session = onnxruntime.InferenceSession(
+                program.model_proto.SerializeToString(), options, providers
+            )
+        self._used = {argument.name for argument in self._session.get_inputs()}
+
+    @property
+    def follows_flags(self) -> bool:
+        return not self._has_cuda or self._uses_tf32 == _allows_tf32(self._ops)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        named = ((f"input_{number}", tensor) for number, tensor in enumerate(tensors))
+        feed = {name: tensor.numpy(force=True) for name, tensor in named if name in self._used}
+        home = tensors[0].device if tensors else "cpu"
+        return [torch.from_numpy(array).to(home) for array in self._session.run(None, feed)]
+
+
+def require_loadable(path: Path) -> None:
     import onnxruntime
 
-    providers = [name for name in onnxruntime.get_available_providers() if name in _PROVIDERS]
-    weights = sum(value.const_value.nbytes for value in program.model.graph.initializers.values())
-    if weights < _LARGEST_MESSAGE:
-        return onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options, providers)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        program.save(path := Path(folder, "part.onnx"), external_data=True)
-        return onnxruntime.InferenceSession(path, options, providers)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    onnxruntime.InferenceSession(path, options, [_CPU])
 
 
-def untaken(root: GraphModule, nodes: Sequence[Node], facts: Facts) -> list[Node]:
-    """Tries one node of each kind. All go in one graph, which is halved for as long as it fails."""
-    require_installed()
-    kinds: dict[Hashable, list[Node]] = {}
-    refused = []
-    for node in nodes:
-        layouts = [found for n in (node, *node.all_input_nodes) for found in layouts_in(facts[n].value)]
-        if not _DTYPES.issuperset(layout.dtype for layout in layouts):
-            refused.append(node)
-        elif layouts_in(facts[node].value):
-            kinds.setdefault(_kind(root, node, layouts), []).append(node)
-        elif not node.users:  # It is there for its effect, which an ONNX graph would drop.
-            refused.append(node)
-    pending = [list(kinds.values())]
-    while pending:
-        groups = pending.pop()
-        if groups and not _works(root, [group[0] for group in groups], facts):
-            if len(groups) == 1:
-                refused += groups[0]
-            else:
-                pending += [groups[: len(groups) // 2], groups[len(groups) // 2 :]]
-    return refused
+def _allows_tf32(ops: set[str]) -> bool:
+    """A session has one switch and torch has two, so TF32 needs each that bears on the session's ops."""
+    flags: list[Any] = [torch.backends.cudnn.conv] if ops & _CUDNN_OPS else []  # type: ignore[attr-defined]
+    if ops & _CUBLAS_OPS or not flags:
+        flags.append(torch.backends.cuda.matmul)
+    return all(flag.fp32_precision == "tf32" for flag in flags)
 
 
-def _kind(root: GraphModule, node: Node, layouts: list[TensorInfo]) -> Hashable:
-    """All that support may depend on, but for sizes and other numbers."""
-    options: list[str] = []
-    map_aggregate((node.args, node.kwargs), lambda value: options.append(_option(root, value)))
-    target = repr(attribute_of(root, node)) if node.op == "call_module" else node.target
-    return target, tuple(options), tuple((len(layout.shape), layout.dtype) for layout in layouts)
+class _Entry(NamedTuple):
+    session: Session
+    dtypes: list[torch.dtype]
+    sizes: SizeRange
+    compared: set[Shapes] | None
+    """The shapes at which a dynamic session has given PyTorch's values. `None` for a static one."""
 
 
-def _option(root: GraphModule, value: Any) -> str:
-    if isinstance(value, Node):
-        return str(getattr(attribute_of(root, value), "code", "")) if value.op == "get_attr" else ""
-    return "" if type(value) in (int, float) else repr(value)
+class OnnxPart:
+    """Runs a part at any sizes. One session serves all those that the part's graph leaves dynamic.
+
+    Ops are tried at the example's sizes only, and export never considers a size of 1. So a dynamic session is
+    compared with PyTorch at its first shapes and at such sizes. If it differs, each shape gets its own.
+    """
+
+    def __init__(self, part: GraphModule, inputs: Sequence[Tensor]) -> None:
+        self._part = part
+        self._dims: Dims = list(map(dynamic_dims, part.graph.find_nodes(op="placeholder")))
+        self._entries = Cache[_Entry](_MOST_SESSIONS)
+        self._is_idle = not part.graph.output_node().all_input_nodes
+        self._needs_own: set[Shapes] = set()
+        if not self._is_idle:
+            self._entry_for(inputs)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        if self._is_idle:
+            return []
+        entry, shapes = self._entry_for(inputs), shapes_of(inputs)
+        if entry.compared is None:
+            return entry.session(*inputs)
+        is_small = any(shape[dim] == 1 for shape, own in zip(shapes, self._dims, strict=False) for dim in own)
+        if shapes in entry.compared or (len(entry.compared) >= _SHAPES_COMPARED and not is_small):
+            return entry.session(*inputs)
+        with contextlib.suppress(Exception):
+            if all(map(_is_close, results := entry.session(*inputs), OnCopies(self._part)(*inputs))):
+                entry.compared.add(shapes)
+                return results
+        results = self._add(inputs, ()).session(*inputs)  # This raises if the inputs are at fault.
+        self._needs_own.add(shapes)
+        if not is_small:
+            self._dims = ()
+        return results
+
+    def _entry_for(self, inputs: Sequence[Tensor]) -> _Entry:
+        shapes, dtypes = shapes_of(inputs), [tensor.dtype for tensor in inputs]
+        may_share = any(self._dims) and shapes not in self._needs_own and all(map(all, shapes))
+
+        def suits(entry: _Entry) -> bool:
+            is_usable = entry.dtypes == dtypes and entry.session.follows_flags
+            return is_usable and (may_share or entry.compared is None) and entry.sizes.admits(shapes, True)
+
+        if found := self._entries.find(suits):
+            return found
+        if may_share:
+            with contextlib.suppress(Exception):  # Some ops have a translation only for known sizes.
+                if suits(made := self._add(inputs, self._dims)):
+                    return made
+            self._needs_own.add(shapes)
+        return self._add(inputs, ())
+
+    def _add(self, inputs: Sequence[Tensor], dims: Dims) -> _Entry:
+        program = to_onnx(self._part, inputs, dims)
+        sizes, dtypes = SizeRange(inputs_of(program.exported_program)), [tensor.dtype for tensor in inputs]
+        return self._entries.add(_Entry(Session(program), dtypes, sizes, set() if dims else None))
 
 
-def _works(root: GraphModule, nodes: list[Node], facts: Facts) -> bool:
-    """Whether the nodes, each on inputs of its own, export and make a session. Nothing is run or filled."""
-    graph, inputs = Graph(), []
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return agrees(found, expected, default_tolerance(expected.dtype))
 
-    def stand_in(value: Any) -> Any:
-        if type(value) is not TensorInfo:
-            return [stand_in(item) for item in value] if type(value) is list else value
-        inputs.append(torch.empty(value.shape, dtype=value.dtype))
-        return graph.placeholder(f"input_{len(inputs)}")
 
-    def operand(node: Node) -> Any:
-        is_subgraph = node.op == "get_attr" and not facts[node].is_tensor
-        return graph.node_copy(node) if is_subgraph else stand_in(facts[node].value)
-
-    operands = [map_arg((node.args, node.kwargs), operand) for node in nodes]
-    results = [graph.create_node(n.op, n.target, *given) for n, given in zip(nodes, operands, strict=True)]
-    graph.output(graph.call_function(tensors_in, (results,)))
-    try:
-        compile_part(_with_data(GraphModule(root, graph)), inputs)
-    except Exception:
+def agrees(found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+    """Whether two tensors differ by at most `tolerance` of the largest value, or of a larger `floor`."""
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
-    return True
+    found = found.to(expected.device)
+    if not expected.is_floating_point() or not expected.numel():
+        return torch.equal(found, expected)
+    allowed = tolerance * max(magnitude(expected), floor)
+    if float((found - expected).abs_().max()) <= allowed:
+        return True
+    return bool(torch.isclose(found, expected, rtol=tolerance, atol=allowed, equal_nan=True).all())
 
 
-def _with_data(module: GraphModule) -> GraphModule:
-    """Leaf modules bring their weights, which may be on `meta`."""
-    if any(tensor.is_meta for tensor in model_tensors(module).values()):
-        return copy.deepcopy(module).to_empty(device="cpu")
-    return module
+def magnitude(tensor: Tensor) -> float:
+    """Return the largest absolute value, but for infinities and the numbers that stand for them in masks."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return 0.0
+    limit, sizes = torch.finfo(tensor.dtype).max / 2, tensor.abs()
+    largest = float(sizes.max())
+    return largest if largest < limit else float(sizes.where(sizes < limit, 0).max())

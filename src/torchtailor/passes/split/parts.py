@@ -9,7 +9,6 @@ from torch import fx
 
 from torchtailor._torch.schema import Op
 from torchtailor.graph.behaviour import module_behaviour
-from torchtailor.graph.origin import module_path
 from torchtailor.passes.split.facts import Fact, Facts
 from torchtailor.passes.split.placement import Placement
 from torchtailor.passes.split.support import Names
@@ -66,7 +65,7 @@ class PartReporter:
             accelerated=accelerated,
             nodes=tuple(node.name for node in placement.with_carried(nodes)),
             ops=dict(Counter(map(self.names.op, ops))),
-            modules=(module_path(ops[0]), module_path(ops[-1])),
+            modules=(self.names.module(ops[0]), self.names.module(ops[-1])),
             inputs=tuple(_crossing(node, placement.facts[node]) for node in inputs),
             outputs=tuple(_crossing(node, placement.facts[node]) for node in outputs),
             written=tuple(node.name for node in written),

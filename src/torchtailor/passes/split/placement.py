@@ -26,6 +26,10 @@ def _short_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
+def asks_for_size(node: Node) -> bool:
+    return _short_name(node) in _SIZE_QUERIES
+
+
 class Placement:
     """Which part each node of a graph runs in.
 
@@ -46,6 +50,7 @@ class Placement:
             elif node.op != "get_attr":
                 self.nodes.append(node)
         self.index = {node: index for index, node in enumerate(self.nodes)}
+        self.results = output.all_input_nodes
         self.returned = set(self.reads(output))
         self.reasons: dict[Node, str] = {}
         """Why a node stays on the CPU."""
@@ -136,7 +141,7 @@ class Placement:
             return False
         if not (node.users and self.effects.is_pure(node)):
             return False
-        if _short_name(node) in _SIZE_QUERIES:
+        if asks_for_size(node):
             return all(self._has_fixed_shape(argument) for argument in node.all_input_nodes)
         return all(a in self.carried and not layouts_in(self.facts[a].value) for a in node.all_input_nodes)
 

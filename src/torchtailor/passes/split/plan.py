@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from rich.console import RenderableType
@@ -15,16 +16,20 @@ from torchtailor.passes.calls import copy_call
 from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
 from torchtailor.passes.fingerprint import require_match
 from torchtailor.passes.plan import Plan
-from torchtailor.passes.split.backends import CALLABLE, Backend, CompiledPart, backend_name, compiler_for
+from torchtailor.passes.split import deploy, onnx_runtime, trial
+from torchtailor.passes.split.backends import CALLABLE, Backend, Target, backend_name, target_for
 from torchtailor.passes.split.capture import ModelGraph, as_module, call_for, capture
+from torchtailor.passes.split.division import untried_faults
 from torchtailor.passes.split.example import from_json
-from torchtailor.passes.split.module import InPlace, SplitModule
-from torchtailor.passes.split.stitching import part_modules
+from torchtailor.passes.split.module import SplitModule
+from torchtailor.passes.split.overrides import AroundPieces, InPlace, PieceRunner, SplitWarning, SplitWrapper
+from torchtailor.passes.split.pieces import capture_piece, module_calls
+from torchtailor.passes.split.stitching import Cut
 from torchtailor.passes.verify import Trial, verify
 from torchtailor.profiling.isolation import collector_paused
 from torchtailor.profiling.real_run import restored
 from torchtailor.profiling.step import Call
-from torchtailor.records.files import Format
+from torchtailor.records.files import Format, StrPath
 from torchtailor.records.plan import Verification
 from torchtailor.records.split import SplitRecord
 from torchtailor.report.profile import Profile
@@ -32,6 +37,18 @@ from torchtailor.report.split import split_view
 from torchtailor.report.split_drawing import split_svg
 from torchtailor.runtime.overrides import override_forward, overrides_on, remove_overrides
 from torchtailor.state.replicas import replicate
+
+_NEEDS_INPUTS = (
+    "This plan's inputs held objects that a file cannot: pass them, as in apply(model, args, kwargs)."
+)
+
+
+class _Graph(NamedTuple):
+    """The model's graph or a piece's, with its share of the plan."""
+
+    path: str
+    captured: ModelGraph
+    cut: Cut
 
 
 class SplitPlan(Plan, SplitRecord):
@@ -66,43 +83,70 @@ class SplitPlan(Plan, SplitRecord):
         *,
         backend: Backend = None,
         inplace: bool = False,
+        frozen: bool = False,
     ) -> nn.Module:
         """A module that is called like `model`, and whose children are the parts.
+
+        For a model that does not export whole, it is a replica whose submodules run their parts.
 
         Args:
             args, kwargs: the example inputs, needed only if the plan was loaded and they held objects.
             backend: in place of the plan's own; needed if the plan was loaded and that was a callable.
             inplace: return `model` itself, whose `forward` then runs the parts.
+            frozen: a promise that no weight is written through `.data` or NumPy. Without it, each call reads
+                the weights once to see that the back end's copies are still right.
         """
-        if inplace:
-            return self._applied_in_place(model, args, kwargs, backend)
-        given = (
-            None if args is None and kwargs is None else call_for(model, () if args is None else args, kwargs)
-        )
-        backend = self._backend(backend)
-        # Compilers leave copies of the weights in cycles, which must not pile up.
-        with collector_paused() if backend is None else contextlib.nullcontext():
-            return self._assemble(self._source(as_module(model), given), backend)
-
-    def _applied_in_place(self, model: Any, args: Any, kwargs: Any, backend: Backend) -> nn.Module:
-        if not isinstance(model, nn.Module):
+        if inplace and not isinstance(model, nn.Module):
             raise InputError(f"inplace=True needs a torch.nn.Module, not {type(model).__name__}.")
-        if any(isinstance(override.wrapper, InPlace) for override in overrides_on(model)):
+        given, module = _given_call(model, args, kwargs), as_module(model)
+        wrappers = (override.wrapper for each in module.modules() for override in overrides_on(each))
+        if (inplace or self.pieces) and any(isinstance(wrapper, SplitWrapper) for wrapper in wrappers):
             raise PlanError("This model is split already. Undo that first, with its plan's remove(model).")
-        unhooked = replicate(model)
-        drop_hooks(unhooked)  # they still run, around `forward`
-        override_forward(model, InPlace(self.graph, self.apply(unhooked, args, kwargs, backend=backend)))
-        return model
+        target = target_for(self._backend(backend), frozen=frozen)
+        needs_call = target is not None and target.name == onnx_runtime.NAME and not self.tried
+        # Compilers leave copies of the weights in cycles, which must not pile up.
+        with collector_paused() if target is None else contextlib.nullcontext():
+            if self.pieces:
+                return self._with_pieces(module if inplace else replicate(module), given, target)
+            if not inplace:
+                return self._assemble(self._graphs(module, given, needs_call=needs_call)[0], target)
+            unhooked = replicate(module)
+            drop_hooks(unhooked)  # they still run, around `forward`
+            override_forward(
+                module,
+                InPlace(
+                    self.graph,
+                    self._assemble(self._graphs(unhooked, given, needs_call=needs_call)[0], target),
+                ),
+            )
+            return module  # type: ignore[no-any-return]
 
     def remove(self, model: nn.Module) -> None:
         """Undo `apply(model, inplace=True)`."""
 
         def is_own(wrapper: object) -> bool:
-            return isinstance(wrapper, InPlace) and wrapper.digest == self.graph
+            return isinstance(wrapper, SplitWrapper) and wrapper.digest == self.graph
 
         if not any(is_own(override.wrapper) for override in overrides_on(model)):
             raise PlanError(f"This plan has not been applied to this {type(model).__name__}.")
-        remove_overrides(model, is_own)
+        for module in model.modules():
+            remove_overrides(module, is_own)
+
+    def export(self, model: Any, folder: StrPath, args: Any = None, kwargs: Any = None) -> None:
+        """Write the parts, with the model's weights, and a `manifest.json` that says how to run them.
+
+        Accelerator parts become `.onnx` files, unless the back end is Inductor or a torch device. All others
+        become `.pt2` files. An earlier export in `folder` is replaced whole or not at all.
+
+        Args:
+            args, kwargs: the example inputs, needed only if the plan was loaded and they held objects.
+        """
+        deploy.former_files(folder)  # Fail before the work, not after it.
+        module = as_module(model)
+        if any(weight.is_meta for weight in (*module.parameters(), *module.buffers())):
+            raise InputError("The files hold the weights: export a model that is not on `meta`.")
+        graphs = self._graphs(module, _given_call(model, args, kwargs), needs_call=True)
+        deploy.write(module, [deploy.Source(*graph, self._onnx_parts(graph)) for graph in graphs], folder)
 
     def verify(  # type: ignore[override]
         self,
@@ -119,14 +163,19 @@ class SplitPlan(Plan, SplitRecord):
         """
         call, module = call_for(model, args, kwargs), as_module(model)
         has_example = self.example or "_example_call" in vars(self)
-        captured = self._source(module, None if has_example else call)
-        fitted = self._assemble(captured, self._backend(backend))
+        given, target = None if has_example and not self.pieces else call, target_for(self._backend(backend))
+        if self.pieces:
+            make = functools.partial(self._with_pieces, given=given)
+            fitted = make(replicate(module), target=target)
+        else:
+            (graph,) = self._graphs(module, given)
+            fitted = self._assemble(graph, target)
         try:
             with _without_encoder_fast_path():
                 return verify(module, fitted, *call, Trial(train=None, tolerance=tolerance))
         except PlanError:
-            plain = self._assemble(captured, None)
-            _raise_first_drift(module, plain._serving(*call), fitted._serving(*call), call, tolerance)
+            plain = make(replicate(module), target=None) if self.pieces else self._assemble(graph, None)
+            _raise_first_drift(module, plain, fitted, call, tolerance)
             raise
 
     def __rich__(self) -> RenderableType:
@@ -150,42 +199,96 @@ class SplitPlan(Plan, SplitRecord):
             )
         return backend
 
-    def _source(self, model: nn.Module, given: Call | None) -> ModelGraph:
+    def _graphs(self, model: nn.Module, given: Call | None, *, needs_call: bool = False) -> list[_Graph]:
+        """Capture the model's graph again, or each of its pieces'."""
         require_match(self.model, model)
         call = given or vars(self).get("_example_call") or (self.example and from_json(self.example))
-        if not call and not isinstance(model, torch.fx.GraphModule):
-            raise InputError(
-                "This plan's inputs held objects that a file cannot: call apply(model, args, kwargs)."
-            )
-        captured = capture(model, call or ((), {}), gradients=self.gradients)
-        if captured.digest != self.graph:
-            causes = "its code, settings or inputs, or the version of torch,"
-            cause = "it is in another mode" if model.training != self.training else f"{causes} differ"
-            raise PlanError(f"The model's graph is not the one that was split: {cause}. Make the plan again.")
-        return captured
+        if self.pieces:
+            graphs = list(self._piece_graphs(model, given))
+        elif call or (isinstance(model, torch.fx.GraphModule) and not needs_call):
+            cut = Cut(self.parts, self.graph, self.gradients, self.writes_inputs, self.device)
+            graphs = [_Graph("", capture(model, call or ((), {}), gradients=self.gradients), cut)]
+        else:
+            raise InputError(_NEEDS_INPUTS)
+        for path, captured, cut in graphs:
+            if captured.digest != cut.graph:
+                causes = "its code, settings or inputs, or the version of torch,"
+                cause = "it is in another mode" if model.training != self.training else f"{causes} differ"
+                subject = f"The graph of {path}" if path else "The model's graph"
+                raise PlanError(f"{subject} is not the one that was split: {cause}. Make the plan again.")
+        return graphs
 
-    def _assemble(self, captured: ModelGraph, backend: Backend) -> SplitModule:
-        if backend is not None and any(weight.is_meta for weight in captured.model.parameters()):
+    def _piece_graphs(self, model: nn.Module, given: Call | None) -> Iterator[_Graph]:
+        calls = vars(self).get("_piece_calls") or [p.example and from_json(p.example) for p in self.pieces]
+        if not all(calls) and not given:
+            raise InputError(_NEEDS_INPUTS)
+        seen = {} if all(calls) or not given else module_calls(model, given)
+        parts = {part.name: part for part in self.parts}
+        for piece, call in zip(self.pieces, calls, strict=True):
+            found = seen.get((piece.module, piece.call))
+            if not (call := call or (found and found.example)):
+                raise PlanError(f"With these inputs, the model does not call {piece.module} as planned.")
+            try:
+                own, module = tuple(parts[name] for name in piece.parts), model.get_submodule(piece.module)
+            except (KeyError, AttributeError) as error:
+                raise PlanError(f"The plan is damaged: a piece names what is not there ({error}).") from None
+            cut = Cut(own, piece.graph, self.gradients, piece.writes_inputs, self.device, is_fragment=True)
+            yield _Graph(piece.module, capture_piece(module, call, gradients=self.gradients), cut)
+
+    def _with_pieces(self, model: nn.Module, given: Call | None, target: Target | None) -> nn.Module:
+        splits: dict[str, list[SplitModule]] = {}
+        for graph in self._graphs(model, given):
+            if any(part.accelerated for part in graph.cut.parts):
+                splits.setdefault(graph.path, []).append(self._assemble(graph, target))
+        for path, own in splits.items():
+            module = model.get_submodule(path)
+            override_forward(module, PieceRunner(self.graph, path, module, own))
+        override_forward(model, AroundPieces(self.graph, self.training, target is not None))
+        return model
+
+    def _assemble(self, graph: _Graph, target: Target | None) -> SplitModule:
+        captured = graph.captured
+        if target is not None and any(weight.is_meta for weight in captured.model.parameters()):
             raise InputError(
                 "A back end needs real weights: apply the plan to a model that is not on `meta`."
             )
-        if (
-            backend is not None
-            and captured.model.training
-            and not self.training
-            and captured.exported is None
-        ):
+        if target is not None and captured.model.training and not self.training and captured.exported is None:
             raise PlanError("The model was split in eval mode. Call eval() on it first.")
-        compiler = None if backend is None else compiler_for(backend)
-        try:
-            graphs = part_modules(captured.root, captured.fx, self.parts)
-            children: dict[str, nn.Module] = dict(graphs)
-            for part in self.parts:
-                if compiler and part.accelerated:
-                    children[part.name] = CompiledPart(graphs[part.name], part, compiler, captured.home)
-            return SplitModule(captured, self, children, compiler)
-        except KeyError as error:
-            raise PlanError(f"The plan is damaged: its parts do not provide the node {error}.") from None
+        if target is not None and target.name == onnx_runtime.NAME:
+            self._require_right_values(graph)
+        return SplitModule(captured, graph.cut, target)
+
+    def _faults(self, graph: _Graph) -> dict[torch.fx.Node, str]:
+        return {} if self.tried else untried_faults(graph.captured, graph.cut.parts)
+
+    def _require_right_values(self, graph: _Graph) -> None:
+        for node, reason in self._faults(graph).items():
+            if reason == trial.WRONG:
+                raise PlanError(
+                    f"The plan gives {node.name} ({node.target}) to the accelerator, but {reason}. "
+                    'Split with backend="onnxruntime", which leaves such ops on the CPU.'
+                )
+
+    def _onnx_parts(self, graph: _Graph) -> frozenset[str]:
+        """Name the parts to write as ONNX. A plan made for no back end may have ops that ONNX cannot hold."""
+        if self.backend not in (None, CALLABLE, onnx_runtime.NAME):
+            return frozenset()
+        parts = [part for part in graph.cut.parts if part.accelerated]
+        faults = {node.name: reason for node, reason in self._faults(graph).items()} if parts else {}
+        names = set()
+        for part in parts:
+            causes = [f"it has {name}, and {faults[name]}" for name in part.nodes if name in faults]
+            if causes := ["it draws random numbers or updates statistics"] * part.stateful + causes:
+                message = f"{part.name} is written as .pt2, and not as ONNX: {causes[0]}."
+                remedy = 'With backend="onnxruntime", split leaves only such ops to PyTorch.'
+                warnings.warn(f"{message} {remedy}", SplitWarning, stacklevel=3)
+            else:
+                names.add(part.name)
+        return frozenset(names)
+
+
+def _given_call(model: Any, args: Any, kwargs: Any) -> Call | None:
+    return None if args is None and kwargs is None else call_for(model, () if args is None else args, kwargs)
 
 
 @contextlib.contextmanager
@@ -200,7 +303,7 @@ def _without_encoder_fast_path() -> Iterator[None]:
 
 
 def _raise_first_drift(
-    model: nn.Module, plain: SplitModule, fitted: SplitModule, call: Call, tolerance: float | None
+    model: nn.Module, plain: nn.Module, fitted: nn.Module, call: Call, tolerance: float | None
 ) -> None:
     expected, found = (_part_outputs(model, split, call) for split in (plain, fitted))
     dtypes = [
@@ -212,20 +315,33 @@ def _raise_first_drift(
     for name, outputs in expected.items():
         try:
             largest_error(
-                outputs, found[name], default_tolerance(*dtypes) if tolerance is None else tolerance
+                outputs,
+                found.get(name, outputs),
+                default_tolerance(*dtypes) if tolerance is None else tolerance,
             )
         except PlanError as error:
             raise PlanError(f"{name} is the first part whose numbers drift: {error}") from None
 
 
-def _part_outputs(model: nn.Module, split: SplitModule, call: Call) -> dict[str, Leaves]:
+def _part_outputs(model: nn.Module, split: nn.Module, call: Call) -> dict[str, Leaves]:
+    """Return what each part gives at its first call."""
     outputs: dict[str, Leaves] = {}
 
     def keep(name: str, module: nn.Module, inputs: Any, results: Any) -> None:
-        outputs[name] = leaves(results, "its output")
+        outputs.setdefault(name, leaves(results, "its output"))
 
-    with restored(model, split), torch.no_grad():
-        for name, part in split.named_children():
+    if isinstance(split, SplitModule):
+        split = split._serving(*call)
+    wrappers = (override.wrapper for each in split.modules() for override in overrides_on(each))
+    holders: list[nn.Module] = [
+        own for wrapper in wrappers if isinstance(wrapper, PieceRunner) for own in wrapper.splits
+    ]
+    with (
+        restored(model, split),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore", category=SplitWarning),
+    ):
+        for name, part in (child for holder in holders or [split] for child in holder.named_children()):
             part.register_forward_hook(functools.partial(keep, name))
         args, kwargs = copy_call(*call)
         split(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,18 @@ from torchtailor._torch.portable import PortableGraphModule
 from torchtailor._torch.splitting import copy_calling_convention
 from torchtailor.graph.calls import attribute_of
 from torchtailor.records.split import Part
+
+
+class Cut(NamedTuple):
+    """What a plan says of one graph."""
+
+    parts: tuple[Part, ...]
+    graph: str
+    gradients: bool
+    writes_inputs: bool
+    device: str | None = None
+    is_fragment: bool = False
+    """Whether the graph is one of several, with Python around it."""
 
 
 def part_modules(root: nn.Module, graph: Graph, parts: Sequence[Part]) -> dict[str, GraphModule]:
@@ -31,7 +43,7 @@ def _extracted(part: Part, named: dict[str, Node]) -> Graph:
     return graph
 
 
-def _outer_nodes(graph: Graph, parts: Sequence[Part]) -> list[Node]:
+def outer_nodes(graph: Graph, parts: Sequence[Part]) -> list[Node]:
     """List what runs outside the parts: items of arguments, written weights, and what is only returned."""
     made = {tensor.node for part in parts for tensor in part.outputs}
     needed = {tensor.node for part in parts for tensor in part.inputs}
@@ -50,7 +62,7 @@ def wire(root: nn.Module, whole: Graph, parts: Sequence[Part]) -> tuple[Graph, d
     graph, held = Graph(), {}
     copy_calling_convention(whole, graph)
     values = {node.name: graph.node_copy(node) for node in whole.find_nodes(op="placeholder")}
-    outer = _outer_nodes(whole, parts)
+    outer = outer_nodes(whole, parts)
     for node in outer:
         if node.op == "get_attr":
             held[f"held_{node.name}"] = attribute_of(root, node)

@@ -24,7 +24,9 @@ Supports = Callable[[Node], bool] | Iterable[Any] | OperatorSupportBase | None
 class Names:
     """The ways in which a node's op can be spelt."""
 
-    def __init__(self, captured: ModelGraph) -> None:
+    def __init__(self, captured: ModelGraph, path: str = "") -> None:
+        """`path` is the name of the graph's module in the user's model."""
+        self._path = path
         self.modules = dict(captured.model.named_modules(remove_duplicate=False))
         self._is_exported = captured.exported is not None
         self._spellings: dict[Hashable, frozenset[Hashable]] = {}
@@ -34,6 +36,13 @@ class Names:
         target = self._target(node)
         return op_name(target) if isinstance(target, Op) else getattr(target, "__name__", str(target))
 
+    def module(self, node: Node) -> str:
+        """Return the name of the innermost module that a node runs in."""
+        return self.qualified(module_path(node))
+
+    def qualified(self, path: str) -> str:
+        return ".".join(filter(None, (self._path, path)))
+
     def is_one_of(self, node: Node, ops: frozenset[Hashable]) -> bool:
         target = self._target(node)
         if target not in self._spellings:
@@ -41,7 +50,8 @@ class Names:
         if not self._spellings[target].isdisjoint(ops):
             return True
         # Export dissolves `nn.Linear` into the ops that it calls.
-        return self._is_exported and not ops.isdisjoint([type(self.modules[module_path(node)])])
+        owner = type(self.modules[module_path(node)]) if self._is_exported else node.meta.get("module_class")
+        return owner in ops
 
     def _target(self, node: Node) -> Any:
         return type(self.modules[str(node.target)]) if node.op == "call_module" else node.target
@@ -69,6 +79,11 @@ def _op_set(ops: Iterable[Any], option: str) -> frozenset[Hashable]:
         else:
             raise InputError(f"{option} takes ops, names, functions and module classes, not {op!r:.60}.")
     return frozenset(keys)
+
+
+def as_op(name: str) -> str:
+    """Read a bare `relu` as the op, though a graph names its first such node so too."""
+    return f"aten.{name}" if name.isidentifier() and callable(getattr(torch.ops.aten, name, None)) else name
 
 
 def listed(value: Any, option: str) -> list[Any]:
@@ -133,14 +148,17 @@ class Selector:
 
     def __init__(self, nodes: Sequence[Node], names: Names) -> None:
         self._nodes, self._names = nodes, names
+        self.unknown: dict[str, InputError] = {}
+        """The names that select nothing, each with its error."""
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Node]]:
         found: dict[str, list[Node]] = {}
         for node in self._nodes:
-            parts = module_path(node).split(".")
+            parts = self._names.module(node).split(".")
             holders = {".".join(parts[: depth + 1]) for depth in range(len(parts))}
-            for name in {node.name, *holders, *(call.path for call in origin(node).calls)} - {""}:
+            callers = (self._names.qualified(call.path) for call in origin(node).calls)
+            for name in {node.name, *holders, *callers} - {""}:
                 found.setdefault(name, []).append(node)
         return found
 
@@ -160,7 +178,7 @@ class Selector:
         found = [node for node in self._nodes if self._names.is_one_of(node, ops)]
         if not found and not is_aten and isinstance(selector, str):
             known = {*self._by_name, *map(self._names.op, self._nodes)}
-            raise InputError(
+            self.unknown[selector] = InputError(
                 f"{option}: the graph has no node, module or op named {selector!r}."
                 + suggestion(selector, known)
             )
