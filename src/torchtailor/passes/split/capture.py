@@ -21,7 +21,7 @@ from torchtailor.passes.split.sizes import read_sizes_from_tensors, sizes_passed
 from torchtailor.profiling.step import Call, make_step
 from torchtailor.state.replicas import replicate
 from torchtailor.state.rng import rng_kept
-from torchtailor.state.structure import Constant, TupleOf, flatten
+from torchtailor.state.structure import Constant, flatten, references_in
 
 
 class ModelGraph(CapturedGraph):
@@ -107,14 +107,7 @@ def _export(model: nn.Module, call: Call, dynamic: Sequence[Sequence[int]]) -> E
 
 
 def _returns_symbols(exported: Exported) -> bool:
-    records = exported.result.records
-    pending = [
-        exported.result.root,
-        *(item for each in records for _, item in (*each.items, *each.attributes)),
-    ]
-    for reference in pending:
-        pending += reference.items if isinstance(reference, TupleOf) else ()
-    values = (each.value for each in pending if isinstance(each, Constant))
+    values = (each.value for each in references_in(exported.result) if isinstance(each, Constant))
     return any(
         isinstance(item, Symbolic)
         for value in values
