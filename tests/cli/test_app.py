@@ -40,6 +40,15 @@ def test_only_a_budget_out_of_reach_exits_1(monkeypatch, error, code):
     assert "\x1b" not in outcome.err
 
 
+def test_remedies_are_spelt_as_flags(monkeypatch):
+    def fail(path):
+        raise BudgetError('AdamW(fused=True) and loss_only=True; offload="host"; mesh=16: so', minimum=1)
+
+    monkeypatch.setattr(show, "load", fail)
+    expected = "Error: --optimizer adamw_torch_fused and --loss-only; --offload host; --mesh 16: so\n"
+    assert run_cli("show", "any.json").err == expected
+
+
 def test_the_list_of_commands_cuts_no_summary_short():
     assert "...\n" not in run_cli("--help").out.partition("Commands:")[2]
 

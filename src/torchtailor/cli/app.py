@@ -23,7 +23,7 @@ BAD_INPUT = 2
 INTERNAL_ERROR = 70
 # The parameters that may name a file to read.
 _SOURCES = ("model", "device", "file")
-_ARGUMENT = re.compile(r"\b(loss_only|per_rank_batch|train|accumulate|mesh)=(?:(True)|(?=\d))")
+_ARGUMENT = re.compile(r'\b(loss_only|per_rank_batch|train|accumulate|mesh|offload)=(?:True|(\d+)|"(\w+)")')
 
 
 def run(arguments: Sequence[str] | None) -> None:
@@ -44,8 +44,12 @@ def run(arguments: Sequence[str] | None) -> None:
 
 
 def _with_flags(remedies: str) -> str:
-    """`loss_only=True` as `--loss-only`, and `accumulate=4` as `--accumulate 4`."""
-    return _ARGUMENT.sub(lambda found: f"--{found[1].replace('_', '-')}{'' if found[2] else ' '}", remedies)
+    """Spell Python's arguments as flags: `loss_only=True` as `--loss-only`, and so on."""
+
+    def flag(found: re.Match[str]) -> str:
+        return f"--{found[1].replace('_', '-')} {found[2] or found[3] or ''}".rstrip()
+
+    return _ARGUMENT.sub(flag, remedies).replace("AdamW(fused=True)", "--optimizer adamw_torch_fused")
 
 
 def _build_app() -> typer.Typer:
