@@ -49,10 +49,12 @@ def test_keys_ignore_how_arguments_are_passed_but_not_modes():
 
 
 @pytest.mark.parametrize(
-    ("verb", "train", "memory"), [(tt.chunk, False, "1100MiB"), (tt.checkpoint, True, "2200MiB")]
+    ("verb", "train", "memory"), [(tt.chunk, False, "1170MiB"), (tt.checkpoint, True, "2420MiB")]
 )
 def test_a_default_budget_is_lowered_until_the_allocator_has_room(verb, train, memory, monkeypatch):
-    monkeypatch.setitem(gpu_memory._FRAGMENTATION, False, 0.0)
+    # Far from the edge on both sides, since the real gaps differ between releases of torch.
+    monkeypatch.setitem(gpu_memory._FRAGMENTATION, False, -0.1)
+    monkeypatch.setattr(gpu_memory, "_IF_GAPS_ARE_WORSE", (0.99, 0.6))
     with torch.device("meta"):
         widths = (2000, 3000, 1000, 4000)
         blocks = (nn.Sequential(nn.Linear(256, n), nn.GELU(), nn.Linear(n, 256)) for n in widths)
