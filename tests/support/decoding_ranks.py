@@ -15,12 +15,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchtailor as tt
 from support.allocator import storage_bytes, tensors_of, transient_peak
 from support.ranks import from_first
 from support.shard_cases import Between, device_mesh, planned
-from support.sharding import whole
+from support.sharding import assert_same_training, whole
 from support.standard import plan_for
 from support.zoo import hf_model
 from torchtailor.passes.shard import planner, problem, runtime
@@ -248,6 +249,51 @@ def its_own_call_planned_again(mesh):
         with torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
             torch.testing.assert_close(each.apply(model, device_mesh(mesh))(inputs), model(inputs))
         assert any("plans again" in str(w.message) for w in caught) == (is_told and dist.get_rank() == 0)
+
+
+class Attention(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.qkv, self.dropout = nn.Linear(16, 16), dropout
+
+    def forward(self, x):
+        heads = self.qkv(x).unflatten(-1, (2, 8)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=self.dropout)
+        return mixed.transpose(1, 2).contiguous().view(x.shape)
+
+
+def under_other_attention_kernels(mesh):
+    """As on another device, attention's result has other strides than where the plan was made."""
+    model, x = Attention(0.0), torch.randn(2, 6, 16)
+    sharded = planned(model, x, {}, mesh, train=True).apply(model, device_mesh(mesh))
+    with counted() as calls, sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="error"):
+        assert_same_training(model, sharded, (x,), {}, steps=1)
+    assert (calls.exports.call_count, calls.searches.call_count) == (2, 0)
+
+
+@torch.no_grad()
+def losses_at_any_length(mesh):
+    """One program serves evaluation too. Its head is cut by vocabulary, and its loss is a mean."""
+    model = language_model("llama", num_hidden_layers=1, use_cache=False)
+    batches = [prompts(length) for length in (6, 9, 4, 17)]
+    batches = [each | {"labels": each["input_ids"].masked_fill(each["attention_mask"] == 0, -100)} for each in batches]
+    pin = {"lm_head.weight": ["S0"] * len(mesh), "model.embed_tokens.weight": ["S0"] * len(mesh)}
+    sharded = planned(model, (), batches[0], mesh, pin=pin).apply(model, device_mesh(mesh))
+    with counted() as calls:
+        for batch in batches:
+            torch.testing.assert_close(*(tensors_of(each(**batch)) for each in (sharded, model)), rtol=1e-3, atol=1e-4)
+    assert calls.exports.call_count == 2
+
+
+def own_prompts(mesh):
+    model = language_model("llama", num_hidden_layers=1)
+    torch.manual_seed(dist.get_rank())
+    own = prompts(5)
+    sharded = planned(model, (), own, mesh, per_rank_batch=True).apply(model, device_mesh(mesh))
+    settings = own | {"max_new_tokens": 8, "min_new_tokens": 8}
+    with counted() as calls:
+        assert torch.equal(sharded.generate(**settings), model.generate(**settings))
+    assert calls.searches.call_count <= 3
 
 
 def from_save_pretrained(name, mesh=(2,)):

@@ -70,16 +70,17 @@ class Exported:
 
         Devices, the grad mode and autocast are for the caller to compare.
         """
-        return signature(args, kwargs) == self._arguments and self.matches_model(model)
-
-    def matches_model(self, model: nn.Module) -> bool:
         return (
-            _model_signature(model) == self._model
-            and all(torch.equal(tensor, values) for tensor, values in self.read)
-            and all(
-                old == _guard(slot.table(model).get(slot.attribute, MISSING))
-                for slot, old in self._overwritten.items()
-            )
+            signature(args, kwargs) == self._arguments
+            and _model_signature(model) == self._model
+            and self.has_same_values(model)
+        )
+
+    def has_same_values(self, model: nn.Module) -> bool:
+        """Whether the tensors that the code read, and the attributes that it replaced, are as they were."""
+        return all(torch.equal(tensor, values) for tensor, values in self.read) and all(
+            old == _guard(slot.table(model).get(slot.attribute, MISSING))
+            for slot, old in self._overwritten.items()
         )
 
     def bind(self, model: nn.Module, args: Any = (), kwargs: Keywords = None) -> list[Tensor]:

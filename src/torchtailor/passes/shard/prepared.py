@@ -68,8 +68,10 @@ class Prepared:
 
     def require_writable(self, call: Call) -> None:
         """A cut tensor that must be whole is gathered, and only a cache can be given that copy."""
+        if not (whole := {*self._written} - {*self.cache_inputs}):
+            return
         structure, tensors, _ = flatten_call(*call)
-        gathered = {at for at in self._written if isinstance(tensors[at], CacheTensor)} - {*self.cache_inputs}
+        gathered = {at for at in whole if isinstance(tensors[at], CacheTensor)}
         if gathered and not gathered.issubset(held_in_caches(structure)):
             raise PlanError("This call writes to a cut tensor of a KV cache. Pass its `full_tensor()`.")
 

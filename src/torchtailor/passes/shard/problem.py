@@ -16,6 +16,7 @@ from torchtailor.errors import PlanError
 from torchtailor.graph.export import Exported, export, flatten_call
 from torchtailor.passes.levers import in_order
 from torchtailor.passes.loss_only import loss_only
+from torchtailor.passes.shard.attention_strides import attending_as_on_a_cpu
 from torchtailor.passes.shard.capture import ShardGraph
 from torchtailor.passes.shard.copies import batch_of, weightless, whole_batch
 from torchtailor.passes.shard.kv_cache import KvCache, cache_dims, find_cache, written_in_pieces
@@ -82,6 +83,12 @@ class Capture:
             }
             rows = self.source.shapes[next(iter(self.batch_dims))][0] // world
             self.output_dims = output_batch_dims(self.source, _export(exportable(), call, place), rows, world)
+
+
+def capture_as_on_a_cpu(step: Step, setting: Setting, place: torch.device) -> Capture:
+    model = weightless(step.model)
+    override_forward(model, attending_as_on_a_cpu)
+    return Capture(dataclasses.replace(step, model=model), setting, place)
 
 
 def export_with_symbols(

@@ -1,6 +1,8 @@
 """The forward pass of a sharded model: it finds the program for this call, planning one if it must."""
 
+import contextlib
 import dataclasses
+import functools
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -21,7 +23,7 @@ from torchtailor.passes.shard.copies import batch_of, require_plain, whole_batch
 from torchtailor.passes.shard.formulation import Optimizer
 from torchtailor.passes.shard.planner import best_proposal
 from torchtailor.passes.shard.prepared import Prepared, Resizing
-from torchtailor.passes.shard.problem import Assignment, Capture, Dims, Problem
+from torchtailor.passes.shard.problem import Assignment, Capture, Dims, Problem, capture_as_on_a_cpu
 from torchtailor.passes.shard.quantized import sharded_parameters
 from torchtailor.passes.shard.resizing import CallSizes, Resizer, labels_of, sizes_of
 from torchtailor.passes.shard.size_ranges import range_around
@@ -161,7 +163,7 @@ class _RankRuntime:
         request = _Request(call, flat, (modes, kinds, _state(module, forward)), sizes, is_own)
         prepared = self._find(module, request)
         # One rank's guards may see a change that another's do not, such as in a global that it logs to.
-        while (seed := self._agree(prepared, call)) is None or prepared is None:
+        while (seed := self._agree(prepared, request)) is None or prepared is None:
             prepared = self._prepare(request, self._step(module, forward, call, modes))
         return prepared, seed
 
@@ -179,28 +181,25 @@ class _RankRuntime:
             return sizes if all(own == (t.ndim > 0) for own, t in _batched(call)) else None
         return sizes
 
-    def _agree(self, prepared: Prepared | None, call: Call) -> int | None:
+    def _agree(self, prepared: Prepared | None, request: _Request) -> int | None:
         if prepared is None:
             return agree_on_call(self._comm, self._comm.device, None, (), 0)
         seed = int(torch.randint(_SEEDS, (), device="cpu")) if prepared.is_random else 0
         if self._setting.per_rank_batch:
-            common = [tensor for is_own, tensor in _batched(call) if not is_own]
+            common = [tensor for is_own, tensor in _batched(request.call) if not is_own]
         else:
-            common = [tensor for tensor in flatten(call).tensors if not isinstance(tensor, CacheTensor)]
+            common = [tensor for tensor in request.flat.tensors if not isinstance(tensor, CacheTensor)]
         return agree_on_call(self._comm, self._comm.device, prepared.digest, common, seed)
 
     def _find(self, module: nn.Module, request: _Request) -> Prepared | None:
         call, flat, key, sizes, is_own = request
-        exact = signature(*call), key
+        exact = functools.cache(lambda: (signature(*call), key))
 
         def suits(prepared: Prepared) -> bool:
             if prepared.resizing:
                 is_in_range = sizes is not None and not is_own and prepared.resize(flat, sizes)
-                return is_in_range and prepared.key == key and prepared.exported.matches_model(module)
-            if prepared.key != exact:
-                return False
-            whole = whole_batch(call, self._comm.device_mesh.size()) if self._setting.per_rank_batch else call
-            return prepared.exported.matches(module, *whole)
+                return is_in_range and prepared.key == key and prepared.exported.has_same_values(module)
+            return prepared.key == exact() and prepared.exported.has_same_values(module)
 
         found = self._prepared.find(suits)
         if found and found.resizing and found.resizing.live.values != found.resizing.resizer.first:
@@ -232,9 +231,7 @@ class _RankRuntime:
         return self._prepared.add(prepared)
 
     def _for_one_call(self, request: _Request, step: Step) -> Prepared:
-        problem, _ = together(
-            lambda: self._problem(Capture(step, self._setting, self._comm.device)), self._comm.groups
-        )
+        problem, _ = together(lambda: self._problem(self._capture(step, request.is_own)), self._comm.groups)
         agree_on_call(self._comm, self._comm.device, problem.capture.digest, (), 0)
         schedule = self.schedule
         if problem.assignment(schedule, self._dims) is None:
@@ -247,6 +244,14 @@ class _RankRuntime:
             schedule = self._on_the_first(lambda: self._planned(problem))
         key = signature(*request.call), request.key
         return Prepared(key, problem, self._assignment(problem, schedule), self._comm)
+
+    def _capture(self, step: Step, is_own: bool) -> Capture:
+        capture = Capture(step, self._setting, self._comm.device)
+        if is_own and capture.digest != self.schedule.graph:
+            with contextlib.suppress(ExportError):
+                as_planned = capture_as_on_a_cpu(step, self._setting, self._comm.device)
+                return as_planned if as_planned.digest == self.schedule.graph else capture
+        return capture
 
     def _for_a_range(self, request: _Request, step: Step) -> Prepared | None:
         """Return a program for a range of sizes, if this kind of call has come with other sizes before."""
@@ -386,16 +391,16 @@ def _holds_for(prepared: Prepared, request: _Request, model: nn.Module) -> bool:
     """Whether the program's template holds for the call, even if its range ends before."""
     if not (prepared.resizing and request.sizes and prepared.key == request.key):
         return False
-    return prepared.resizing.resizer.values_in(request.sizes) is not None and prepared.exported.matches_model(
+    return prepared.resizing.resizer.values_in(request.sizes) is not None and prepared.exported.has_same_values(
         model
     )
 
 
 def _state(module: nn.Module, forward: Forward) -> Hashable:
     """Return all that a program depends on in the model."""
-    inner = list(module.modules())[1:]
-    hooks = tuple((hook_numbers(each), has_backward_hooks(each)) for each in inner)
+    modules = list(module.modules())
+    hooks = tuple((hook_numbers(each), has_backward_hooks(each)) for each in modules[1:])
     placements = tuple(
         (getattr(weight, "placements", None), weight.is_meta) for weight in module.parameters()
     )
-    return describe(module, forward=forward), hooks, placements
+    return describe(module, forward=forward), hooks, placements, bytes(each.training for each in modules)
