@@ -23,11 +23,10 @@ class Template:
     `static` is the same call's plain export, and `spare` are the placeholders that only lent their symbols.
     """
 
-    def __init__(self, graph: Graph, static: Graph | None = None, spare: Sequence[Node] = ()) -> None:
+    def __init__(self, graph: Graph, static: Graph, spare: Sequence[Node] = ()) -> None:
         if any(node.op == "get_attr" for node in graph.nodes):
             raise ExportError("it has a region with a graph of its own")
-        if static is not None:
-            _drop_whole_slices(graph, static)
+        _drop_whole_slices(graph, static)
         self.nodes = [node for node in graph.nodes if node not in spare and not _is_about_sizes(node)]
         examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
         self.conditions = conditions_on(

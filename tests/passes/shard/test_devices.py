@@ -95,7 +95,9 @@ def test_a_bare_process_group_gets_its_device_before_anything_is_sent(
             for name, value in values.items():
                 stack.enter_context(mock.patch.object(module, name, return_value=value))
         stack.enter_context(mock.patch.object(dist, "all_gather_object", gather))
-        stack.enter_context(mock.patch.object(torch.cuda, "set_device", lambda n: events.append(("set_device", n))))
+        stack.enter_context(
+            mock.patch.object(torch.cuda, "set_device", lambda n: events.append(("set_device", n)))
+        )
         stack.enter_context(mock.patch.object(DeviceMesh, "__init__", make_mesh))
         with pytest.raises(MeshMadeError):
             plan.apply(model)

@@ -53,6 +53,7 @@ def test_two_ranks():
         (habits.installs_a_hook_once, LINE),
         (habits.parts_by_themselves, LINE),
         (decoding.generates, "llama", LINE, "beams", "static"),
+        (decoding.under_other_attention_kernels, LINE),
         (decoding.a_loop_by_hand, LINE),
         (decoding.a_cache_of_its_own, LINE),
         (decoding.a_planned_step, LINE, "dynamic"),
@@ -122,6 +123,32 @@ def test_habits_of_models_and_training_loops(mesh):
         (habits.optimizers_and_clipping, mesh),
         (habits.resumes_under_another_plan, mesh),
         (habits.transformer_inside_another_model, mesh),
+    )
+
+
+@slow
+@pytest.mark.parametrize("mesh", [LINE, GRID], ids=str)
+def test_decoding(mesh):
+    pytest.importorskip("transformers")
+    run(
+        mesh,
+        (decoding.generates, "llama", mesh, *decoding.SETTINGS),
+        *((decoding.generates, name, mesh, "beams", "static") for name in ("sliding", "hybrid", "t5")),
+        (decoding.generates, "mixtral", mesh, "default"),
+        (decoding.a_planned_step, mesh, "static"),
+        (decoding.losses_at_any_length, mesh),
+        (decoding.own_prompts, mesh),
+        seconds=3600,
+    )
+
+
+@slow
+def test_decoding_with_awkward_heads_and_budgets():
+    pytest.importorskip("transformers")
+    run(
+        LINE,
+        *((decoding.generates, name, LINE, "beams", "static") for name in ("three heads", "one head")),
+        (decoding.outgrows_its_budget, LINE),
     )
 
 

@@ -35,7 +35,11 @@ def _attend(*args: Any, **kwargs: Any) -> Tensor:
     """Call attention, and give its fake result a CPU's strides, unseen by the tracer."""
     result = _ATTENTION(*args, **kwargs)
     structure, tensors, _ = flatten((args, kwargs))
-    with without_function_modes(), unintercepted(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+    with (
+        without_function_modes(),
+        unintercepted(),
+        sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
+    ):
         blanks = [_blank(tensor, result.dtype) for tensor in tensors]
         args, kwargs = build(structure, fake_like(blanks, torch.device("cpu")))[0]
         strides = _ATTENTION(*args, **kwargs).stride()

@@ -35,7 +35,11 @@ class CacheTensor(DTensor):
             return DTensor.from_local(tensor, meshes[0], [Replicate()] * meshes[0].ndim)
 
         args, kwargs = map_tensors(Tensor, spread, (args, kwargs))
-        return map_tensors(DTensor, _as_cache, super().__torch_dispatch__(func, types, args, kwargs))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.aten.index_select.default and result.shape == args[0].shape:
+            # To reorder beams that are cut by batch, DTensor gathers them. They must not stay whole.
+            result = result.redistribute(placements=args[0].placements)
+        return map_tensors(DTensor, _as_cache, result)
 
 
 def _as_cache(tensor: Any) -> Tensor:

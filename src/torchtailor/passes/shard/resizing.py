@@ -1,5 +1,6 @@
 """One export with symbolic sizes, which serves all the steps of decoding."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
@@ -33,6 +34,8 @@ class CallSizes(NamedTuple):
     """The sizes of its tensors, and its counters."""
     dims: int
     """How many of those are sizes."""
+    arguments: int
+    """How many of the counters, from the first, are arguments themselves and not held by an object."""
 
 
 def sizes_of(call: Flat) -> CallSizes | None:
@@ -44,7 +47,8 @@ def sizes_of(call: Flat) -> CallSizes | None:
     batch = next((shape[0] for shape in shapes if shape), None)
     kinds = tuple((len(shape), tensor.dtype) for shape, tensor in zip(shapes, call.tensors, strict=True))
     dims = list(itertools.chain.from_iterable(shapes))
-    return CallSizes((structure, kinds, batch), (*dims, *counters), len(dims))
+    arguments = len(counters_of(call.structure._replace(records=()))[1])
+    return CallSizes((structure, kinds, batch), (*dims, *counters), len(dims), arguments)
 
 
 def _is_in_order(tensor: Tensor) -> bool:
@@ -59,6 +63,19 @@ def labels_of(calls: Sequence[CallSizes]) -> list[Hashable]:
     """Label the numbers that differ among these calls. Those that were equal in each get the same label."""
     columns = enumerate(zip(*(call.numbers for call in calls), strict=True))
     return [(at < calls[0].dims, column) if len(set(column)) > 1 else None for at, column in columns]
+
+
+def resizer_for(
+    step: Step, sizes: CallSizes, labels: Sequence[Hashable], setting: Setting, place: torch.device
+) -> "Resizer":
+    """An argument such as `logits_to_keep` may have to be a true `int`. Each value then gets a template."""
+    arguments = range(sizes.dims, sizes.dims + sizes.arguments)
+    fewer = [None if at in arguments else label for at, label in enumerate(labels)]
+    if fewer != list(labels) and any(fewer):
+        with contextlib.suppress(ExportError):
+            return Resizer(step, sizes, labels, setting, place)
+        labels = fewer
+    return Resizer(step, sizes, labels, setting, place)
 
 
 class Resizer:
@@ -77,7 +94,8 @@ class Resizer:
         open_regions(exported.graph_module)
         call = flatten_call(step.args, step.kwargs)
         inputs, spare = exported.inputs[: len(call.tensors)], exported.inputs[len(call.tensors) :]
-        self._template = Template(exported.graph_module.graph, spare=spare)
+        plain = Capture(step, setting, place).source
+        self._template = Template(exported.graph_module.graph, plain.fx, spare)
         lenders = [node.meta["val"] for node in spare]
         found = [size for node in inputs for size in node.meta["val"].shape]
         found += Symbols(call, labels).counters(lenders)
@@ -102,6 +120,9 @@ class Resizer:
             raise ExportError("its symbolic sizes do not describe the call")
         self.first = first
         """The values in the call that it was exported for."""
+        # A symbol is no `int` to `isinstance`, so the code may have taken another branch.
+        if self.capture(first).source.digest != plain.digest:
+            raise ExportError("it runs other ops when its sizes are symbolic")
 
     def _returned_sizes(self) -> Formula | None:
         held = [each.value for each in references_in(self._exported.result) if isinstance(each, Constant)]

@@ -19,13 +19,13 @@ from torchtailor.hardware.devices import Device
 from torchtailor.passes.shard.agreement import agree_on_call, gathered, together
 from torchtailor.passes.shard.cache_tensors import CacheTensor, with_cache_cut, without_cache_values
 from torchtailor.passes.shard.collectives import GroupCollectives
-from torchtailor.passes.shard.copies import batch_of, require_plain, whole_batch
+from torchtailor.passes.shard.copies import batch_of, require_plain
 from torchtailor.passes.shard.formulation import Optimizer
 from torchtailor.passes.shard.planner import best_proposal
 from torchtailor.passes.shard.prepared import Prepared, Resizing
 from torchtailor.passes.shard.problem import Assignment, Capture, Dims, Problem, capture_as_on_a_cpu
 from torchtailor.passes.shard.quantized import sharded_parameters
-from torchtailor.passes.shard.resizing import CallSizes, Resizer, labels_of, sizes_of
+from torchtailor.passes.shard.resizing import CallSizes, labels_of, resizer_for, sizes_of
 from torchtailor.passes.shard.size_ranges import range_around
 from torchtailor.passes.shard.varying import LiveSizes
 from torchtailor.passes.shard.weights import placements_of
@@ -40,6 +40,7 @@ from torchtailor.state.quantized import packed_in
 from torchtailor.state.structure import Flat, flatten
 
 _MOST_PROGRAMS, _MOST_UNUSED_TEMPLATES, _MISSES_BEFORE_A_WARNING = 16, 8, 2
+_WEIGHT_OF_A_REFUSAL = 2
 _SEEDS = 2**52  # They travel as doubles.
 _LONGEST_REPLAN = 10.0
 
@@ -67,8 +68,9 @@ class _Family:
     unused: int = 0
     """How many templates in a row have served only the call that they were exported for."""
     refusal: str = ""
-    """Why it has no template."""
+    """Why the last template that failed did so."""
     misses: int = 0
+    """How many sizes in a row were planned one by one."""
 
 
 def install(model: nn.Module, plan: ShardRecord, comm: GroupCollectives, device: Device, loss: Loss) -> None:
@@ -264,13 +266,15 @@ class _RankRuntime:
         prepared, reason = None, family.refusal or "its code takes another branch for each size"
         known = self._prepared.find(lambda each: _holds_for(each, request, step.model))
         known = known if self._on_all(known is not None) else None
-        if known or self._on_all(not family.refusal and family.unused < _MOST_UNUSED_TEMPLATES):
+        if known or self._on_all(family.unused < _MOST_UNUSED_TEMPLATES):
             try:
                 prepared = self._resizable(request, sizes, known, step)
                 reason = "no plan for a range of sizes keeps the budget"
             except ExportError as error:
                 family.refusal = reason = str(error).splitlines()[0].rstrip(".")
+                family.unused += _WEIGHT_OF_A_REFUSAL  # it may hold for these sizes only
         if prepared:
+            family.misses = 0
             return prepared if self._on_all(prepared.resize(request.flat, sizes)) else None
         family.misses += 1
         if family.misses == _MISSES_BEFORE_A_WARNING:
@@ -289,7 +293,7 @@ class _RankRuntime:
             family.unused += 1
             labels = self._on_the_first(lambda: labels_of(family.calls))
             resizer, _ = together(
-                lambda: Resizer(step, sizes, labels, self._setting, comm.device), comm.groups
+                lambda: resizer_for(step, sizes, labels, self._setting, comm.device), comm.groups
             )
         values, reached = resizer.values_in(sizes) or {}, old.range if old else None
         found = self._on_the_first(
@@ -391,9 +395,9 @@ def _holds_for(prepared: Prepared, request: _Request, model: nn.Module) -> bool:
     """Whether the program's template holds for the call, even if its range ends before."""
     if not (prepared.resizing and request.sizes and prepared.key == request.key):
         return False
-    return prepared.resizing.resizer.values_in(request.sizes) is not None and prepared.exported.has_same_values(
-        model
-    )
+    return prepared.resizing.resizer.values_in(
+        request.sizes
+    ) is not None and prepared.exported.has_same_values(model)
 
 
 def _state(module: nn.Module, forward: Forward) -> Hashable:
