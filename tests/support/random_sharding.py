@@ -58,7 +58,10 @@ def assert_same(problem, strategies, model, args, kwargs, rng, tolerance=1e-9):
     dims = {
         name: tuple(rng.choice(ways[node]) for _ in problem.mesh) for node, name in source.weights.items()
     }
-    program = real_code(problem, Assignment(strategies, problem.weight_layouts(dims)), comm)
+    comm.only_exchanges = rng.random() < 0.5  # else the collectives that NCCL would run
+    bucket_bytes = rng.choice([0, 1, 2000, 1 << 30])
+    assignment = Assignment(strategies, problem.weight_layouts(dims), bucket_bytes=bucket_bytes)
+    program = real_code(problem, assignment, comm)
     sharded = distributed(model, dims, comm, stored_names(model), allocate=False)
     found = results(
         lambda *call: source.exported.run(*call, graph=lambda *xs: program(0, *xs)), sharded, args, kwargs

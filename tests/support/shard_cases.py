@@ -166,7 +166,7 @@ def column_then_row(middle, first_collective):
         with sharding.spied_collectives(device_mesh((2,))) as seen:
             sharded(x)
     check, *kinds = (kind for kind, _, _ in seen)
-    assert (check, kinds[0]) == ("all-gather", first_collective)
+    assert (check, kinds[0]) == ("all-to-all", first_collective)
     assert kinds == ["all-reduce"] or middle is without_a_rule
 
 

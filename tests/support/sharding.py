@@ -133,36 +133,30 @@ def rank_peak(model, args, kwargs, optimizer=None, loss=default_loss, autocast=N
 
 @contextlib.contextmanager
 def spied_collectives(device_mesh):
-    """Yields a list that gets `(kind, mesh dimension, bytes)` for each call into `torch.distributed`."""
-    kinds = {
-        "all_reduce": "all-reduce",
-        "all_gather_single": "all-gather",
-        "all_gather_into_tensor": "all-gather",
-        "reduce_scatter_single": "reduce-scatter",
-        "reduce_scatter_tensor": "reduce-scatter",
-        "all_to_all_single": "all-to-all",
-        "all_gather": "unplanned",
-        "all_gather_object": "unplanned",
-        "broadcast": "unplanned",
-    }
-    seen = []
+    """Yields a list that gets `(kind, mesh dimension, bytes)` for each collective that is dispatched."""
+    kinds = {"all_reduce_": "all-reduce", "all_to_all_single": "all-to-all"}
+    names, seen = [group.group_name for group in device_mesh.get_all_groups()], []
 
-    def spy(name, function):
-        def call(*tensors, group):
-            seen.append(
-                (kinds[name], device_mesh.get_all_groups().index(group), max(t.nbytes for t in tensors))
-            )
-            return function(*tensors, group=group)
+    def spy(name):
+        op = getattr(torch.ops._c10d_functional, name)
+
+        def call(sent, *args):
+            seen.append((kinds.get(name, "unplanned"), names.index(args[-1]), sent.nbytes))
+            return op(sent, *args)
 
         return call
 
-    with mock.patch.multiple(dist, **{n: spy(n, getattr(dist, n)) for n in kinds if hasattr(dist, n)}):
+    spies = {name: spy(name) for name in (*kinds, "all_gather_into_tensor", "reduce_scatter_tensor")}
+    unplanned = dict.fromkeys(("all_reduce", "all_gather", "all_gather_object", "broadcast"))
+    with mock.patch.multiple(torch.ops._c10d_functional, **spies), mock.patch.multiple(dist, **unplanned):
         yield seen
 
 
 def planned_on_gloo(plan):
-    """There, a reduce-scatter is an all-to-all and a sum."""
-    return [(c.kind.replace("reduce-scatter", "all-to-all"), c.mesh_dim, c.nbytes) for c in plan.collectives]
+    """There, gathers and scatters run as all-to-alls."""
+    return [
+        (c.kind if c.kind == "all-reduce" else "all-to-all", c.mesh_dim, c.nbytes) for c in plan.collectives
+    ]
 
 
 def hand_written(plan, model, args, kwargs, **step):

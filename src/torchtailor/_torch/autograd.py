@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -54,6 +54,12 @@ def is_needed(node: Any) -> bool:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def run_when_ready(nodes: Iterable[Any]) -> None:
+    """Have backward run these nodes as soon as it can, and of two the earlier. It runs the newest first."""
+    for position, node in enumerate(dict.fromkeys(nodes)):
+        node._set_sequence_nr(2**62 - position)
 
 
 def accumulated_leaf(node: Any) -> torch.Tensor | None:

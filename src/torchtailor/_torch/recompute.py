@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import _C, Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torchtailor._torch.autograd import own_saving_hooks
 from torchtailor._torch.intercept import Intercept
@@ -20,6 +21,11 @@ class InterceptAll(Intercept):
     """Also hands over `cond`, flex attention and their kin, which a plain mode refuses."""
 
     supports_higher_order_operators = True
+
+
+def is_recorded() -> bool:
+    """Whether a checkpoint of ours is watching this thread's ops."""
+    return any(isinstance(mode, InterceptAll) for mode in _get_current_dispatch_mode_stack())
 
 
 def unchanged(value: Any) -> Any:

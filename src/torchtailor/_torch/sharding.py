@@ -2,26 +2,64 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import _C, Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 
-def collective(name: str, former_name: str) -> Callable[..., Any]:
-    """torch 2.13 renamed the collectives on single tensors."""
-    function: Callable[..., Any] = getattr(dist, name, None) or getattr(dist, former_name)
-    return function
+def start_collective(kind: str, flat: Tensor, ranks: int, group: str) -> Tensor:
+    """Start a functional collective. Its result may be read after `wait_for`; an all-reduce's is `flat`.
+
+    The ops themselves, since their wrappers return a subclass that would hide a block's dataflow.
+    """
+    ops, result = torch.ops._c10d_functional, flat
+    if kind == "all-reduce":
+        ops.all_reduce_(flat, "sum", group)
+    elif kind == "all-gather":
+        result = ops.all_gather_into_tensor(flat, ranks, group)
+    elif kind == "reduce-scatter":
+        result = ops.reduce_scatter_tensor(flat, "sum", ranks, group)
+    else:
+        sizes = [len(flat) // ranks] * ranks
+        result = ops.all_to_all_single(flat, sizes, sizes, group)
+    return result
 
 
-def without_ownership(tensor: Tensor) -> Tensor:
-    """A flat view of a contiguous tensor that does not keep its memory alive."""
-    storage = _C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+def wait_for(result: Tensor) -> Tensor:
+    torch.ops._c10d_functional.wait_tensor(result)
+    return result
+
+
+def disown(tensors: Iterable[Tensor]) -> None:
+    """Take the memory from these tensors, whoever holds them. Their views keep it."""
+    with unwatched():
+        for tensor in tensors:
+            tensor.data = tensor.new_empty(0)
+
+
+def local_piece(parameter: Any) -> Tensor:
+    """Return what `DTensor.to_local` does, whose backward takes several times as long."""
+    with unwatched():  # to a checkpoint it is then a plain weight
+        piece: Tensor = _ToLocal.apply(parameter)
+    return piece
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, parameter: Any) -> Any:
+        context.kind, context.spec = type(parameter), parameter._spec
+        context.set_materialize_grads(False)
+        return parameter._local_tensor.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None
+        return context.kind(gradient.contiguous(), context.spec, requires_grad=False)
 
 
 def hollow_out(module: nn.Module) -> None:
@@ -33,10 +71,6 @@ def hollow_out(module: nn.Module) -> None:
 def map_tensors(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to the tensors of one class among an op's arguments or results."""
     return tree_map_only(kind, function, value)
-
-
-def group_named(name: Any) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)
 
 
 def unwatched() -> contextlib.AbstractContextManager[Any]:

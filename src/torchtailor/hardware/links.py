@@ -93,6 +93,16 @@ def collective_seconds(kind: CollectiveKind, nbytes: int, ranks: int, link: Link
     return latency + streaming + _FILLING * math.sqrt(link.startup * streaming)
 
 
+def share_taken(device: Specification, link: Link) -> float:
+    """Return the share of a collective's time that computation beside it loses.
+
+    NCCL's kernels take some multiprocessors. Within a machine, the ranks' own cores do all of gloo's work.
+    """
+    if device.backend == "cuda":
+        return fabric_of(device).channels / device.multiprocessors
+    return float(not link.node_ranks)
+
+
 def network_of(device: Specification, given: Mapping[str, Any] | None = None) -> Network:
     """What the user gives comes first, then what `calibrate` measured, then what is usual for the device."""
     network = _stored().get(_hardware(device)) or usual_network(device)

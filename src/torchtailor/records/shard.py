@@ -69,6 +69,9 @@ class Schedule:
     recomputation: Recomputation = field(default_factory=Recomputation)
     rewrites: tuple[Rewrite, ...] = ()
     """Loops in the regions of a rank's program."""
+    bucket_bytes: int = 0
+    """About how many bytes of weights or gradients travel together, beside computation. At 0 each goes alone,
+    when it is needed, which takes the least memory."""
 
     @property
     def recomputed(self) -> tuple[str, ...]:

@@ -17,11 +17,12 @@ from torchtailor._torch.live import after_backward
 from torchtailor._torch.patching import patched
 from torchtailor._torch.schema import returns
 from torchtailor._torch.storage import resize_dataless
-from torchtailor.hardware.fabrics import fabric_of, lag_of_slowest
-from torchtailor.hardware.links import Network, collective_seconds
+from torchtailor.hardware.fabrics import lag_of_slowest
+from torchtailor.hardware.links import Network, collective_seconds, share_taken
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.traits import traits_of
 from torchtailor.records.profile import Traffic
+from torchtailor.records.shard import Link
 from torchtailor.trace import values
 from torchtailor.trace.exchanges import group_in
 from torchtailor.trace.recorder import Recorder, TracedOp
@@ -129,7 +130,7 @@ class Collectives:
             self.groups.add(name := group.group_name)
             nodes = len(ranks) // (link.node_ranks or len(ranks))
             done = done._replace(
-                seconds=self._send(name, Traffic(kind, len(ranks), nodes, 1, nbytes, seconds))
+                seconds=self._send(name, Traffic(kind, len(ranks), nodes, 1, nbytes, seconds), link)
             )
         if call.op.namespace != "c10d":
             self._arrivals.update(dict.fromkeys(storages, done))
@@ -138,7 +139,7 @@ class Collectives:
         self._works.append(work := _Work(self, done, call.outputs if call.get("async_op", True) else []))
         return (call.result, work.boxed()) if len(returns(call.op)) > 1 else work.boxed()
 
-    def _send(self, group: str, traffic: Traffic) -> float:
+    def _send(self, group: str, traffic: Traffic, link: Link) -> float:
         """Put the op that was noted last on its group's stream, and return when it ends."""
         recorder, device = self._recorder, self._recorder.device
         op, on_gpu = recorder.ops[-1], device.backend == "cuda"
@@ -146,11 +147,10 @@ class Collectives:
         lag = on_gpu * lag_of_slowest(dist.get_world_size()) * sum(map(_computing_seconds, since))
         end = recorder.streams.enqueue(group, traffic.seconds, self.reached(self.current).seconds)
         recorder.ops[-1] = op._replace(facts=dataclasses.replace(op.facts, traffic=traffic))
+        if taken := traffic.seconds * share_taken(device, link):
+            name = "c10d.yield_multiprocessors" if on_gpu else "c10d.yield_cores"
+            recorder.wait(name, traffic.nbytes, recorder.streams.now + taken, "communication")
         if on_gpu:
-            taken = traffic.seconds * fabric_of(device).channels / device.multiprocessors
-            recorder.wait(
-                "c10d.yield_multiprocessors", traffic.nbytes, recorder.streams.now + taken, "communication"
-            )
             recorder.wait(_LAG, 0, recorder.streams.now + lag, "compute")
         return end + lag
 

@@ -15,6 +15,7 @@ from support import quantized_ranks
 from support import random_sharding as drawn
 from support import shard_cases as cases
 from support import shard_habits as habits
+from support import shard_overlap as overlap
 from support.ranks import run_on_ranks, torchrun
 from support.sharding import MODELS
 
@@ -31,7 +32,7 @@ def test_two_ranks():
     run(
         LINE,
         (cases.column_then_row, nn.GELU(), "all-reduce"),
-        (cases.column_then_row, cases.without_a_rule, "all-gather"),
+        (cases.column_then_row, cases.without_a_rule, "all-to-all"),
         (cases.odd_vocabulary, LINE),
         (cases.training, "gpt2", LINE, None),
         (cases.training, "resnet", LINE, None),
@@ -41,6 +42,10 @@ def test_two_ranks():
         (cases.checkpoints, LINE),
         (cases.disagreements,),
         (cases.false_plans,),
+        (overlap.skipped_backward,),
+        (overlap.cross_entropy_by_class, LINE),
+        (overlap.ways_to_take_gradients, LINE, "R"),
+        (overlap.ways_to_take_gradients, LINE, "S0"),
         (cases.released_plans,),
         (cases.in_place, LINE),
         (cases.levers_of_one_device, LINE, 0.24),
@@ -76,6 +81,8 @@ def test_two_by_two_ranks():
         (cases.odd_vocabulary, GRID),
         (cases.empty_pieces, GRID),
         (cases.dropout, GRID),
+        (overlap.cross_entropy_by_class, GRID),
+        (overlap.ways_to_take_gradients, GRID, "S0"),
         (drawn.random_cuts_of_random_graphs, GRID, range(3)),
         (drawn.random_cuts_of_irregular_ops, GRID),
     )

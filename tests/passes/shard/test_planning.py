@@ -1,6 +1,7 @@
 """Planning, which needs no process group."""
 
 import copy
+import dataclasses
 import itertools
 import math
 import os
@@ -18,7 +19,9 @@ from support.cli import run_cli
 from support.models import scripted
 from support.shard_cases import COLUMN_THEN_ROW, Between, without_a_rule
 from support.shard_habits import Around
+from support.shard_overlap import Classifier
 from support.sharding import hand_written, mlp
+from torchtailor.passes.shard.dry_run import dry_run_of
 from torchtailor.passes.shard.ilp import Amount, Ilp
 
 SLOW = os.environ.get("TORCHTAILOR_SLOW") == "1"
@@ -51,7 +54,7 @@ def test_column_then_row():
     assert plan.after.params == 256
     assert plan.after.macs.forward == 4 * 256
     assert traffic(plan) == [("forward", "all-reduce", "down: linear")]
-    assert plan.collectives[-1].nbytes == 4 * 8 * 4
+    assert plan.collectives[1].nbytes == 4 * 8 * 4
     assert all(text in str(plan) for text in ("up.weight", "Shard(1)", "512 B", "all-reduce", "gap"))
 
 
@@ -82,11 +85,33 @@ def test_gathered_weights_are_not_kept_for_backward():
             torch.empty(8, 64),
         )
     plan = tt.shard(model, x, mesh=(4,), train=True)
-    fsdp = hand_written(plan, model, (x,), {}, train=True)["fsdp"].dry_run
-    weight = 64 * 64 * 4
-    gathers = [c.phase for c in fsdp.collectives if c.kind == "all-gather" and c.nbytes == weight]
+    fsdp, weight = hand_written(plan, model, (x,), {}, train=True)["fsdp"], 64 * 64 * 4
+    lean = dry_run_of(fsdp.problem, dataclasses.replace(fsdp.assignment, bucket_bytes=0))
+    gathers = [c.phase for c in lean.collectives if c.kind == "all-gather" and c.nbytes == weight]
     assert gathers == ["forward"] * 16 + ["backward"] * 15
-    assert fsdp.profile.memory.peak < 2 * 16 * weight / 4 + 4 * weight
+    assert lean.profile.memory.peak < 2 * 16 * weight / 4 + 4 * weight
+    assert fsdp.dry_run.profile.memory.peak < lean.profile.memory.peak + 5 * fsdp.assignment.bucket_bytes
+
+
+@pytest.mark.parametrize(("style", "parallel"), [("data", "ddp=8"), ("fsdp", "fsdp=8")])
+def test_a_usual_plan_costs_what_torchs_own_engine_does(style, parallel):
+    with torch.device("meta"):
+        blocks = (nn.Sequential(nn.Linear(2048, 8192), nn.GELU(), nn.Linear(8192, 2048)) for _ in range(8))
+        model, x = summed(nn.Sequential(*blocks)).bfloat16(), torch.empty(8 * 8192, 2048).bfloat16()
+    step = {"device": "h100", **TRAINING}
+    plan = tt.shard(model, x, mesh=(8,), **step)
+    ours = hand_written(plan, model, (x,), {}, **step)[style].dry_run.profile
+    theirs = tt.estimate(model, x[:8192], parallel=parallel, **step)
+    assert ours.seconds.total == pytest.approx(theirs.seconds.total, rel=0.05)
+    assert ours.communication.hidden > ours.communication.exposed
+    assert plan.after.seconds.total <= ours.seconds.total
+
+
+def test_a_head_cut_by_vocabulary_never_sends_its_logits():
+    model, args = Classifier(1000), (torch.ones(64, 8), torch.zeros(64, dtype=torch.long))
+    plan = tt.shard(model, args, mesh=2, pin={"head.weight": "S0"}, budget="min", train=True)
+    assert max(each.nbytes for each in plan.collectives) == 2 * 64 * 4
+    assert plan.after.memory.peak < 0.5 * plan.before.memory.peak
 
 
 @pytest.mark.parametrize(
@@ -232,8 +257,9 @@ def test_costs_by_module_are_those_of_a_ranks_pieces():
     assert middle.saved == 4 * 16 * 4
     assert [op.module for op in plan.after.ops if op.macs] == ["up", "down", "down", "down", "up"]
     waited = sum(collective.seconds for collective in plan.collectives)
+    assert plan.after.communication.exposed == pytest.approx(waited)
     assert plan.after.modules[""].seconds == plan.after.seconds
-    assert plan.after.seconds.total == pytest.approx(sum(op.seconds for op in plan.after.ops) + waited)
+    assert plan.after.seconds.total == pytest.approx(sum(op.seconds for op in plan.after.ops))
 
 
 def test_recomputed_blocks_are_counted_in_their_modules():

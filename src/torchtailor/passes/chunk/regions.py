@@ -140,7 +140,7 @@ def refitted(graph: CapturedGraph, regions: Sequence[Region]) -> tuple[Item, ...
 
 
 def _like_planned(graph: CapturedGraph, items: Sequence[Item], region: Region) -> Iterator[Cutting]:
-    """The cuts of the region's ops that take as many of them, along the same dimension of the same tensor."""
+    """The cuts of the region's ops that take all that it did, along the same dimension of the same tensor."""
     place, run = region.place, plain_run(graph, items, region.place.seed)
     if not (run and run.start <= place.first <= place.seed <= place.last < run.stop):
         return
@@ -148,11 +148,9 @@ def _like_planned(graph: CapturedGraph, items: Sequence[Item], region: Region) -
     for flow in graph.propagator.flows(nodes, nodes[place.seed - place.first]):
         if (cutting := Cutting(graph, flow)).is_usable:
             found = RegionCut(place, cutting).record(region.step, 0)
-            is_alike = (found.modules, found.ops, found.dimension) == (
-                region.modules,
-                region.ops,
-                region.dimension,
-            )
+            # With one row, a slice along the rows may join the loop.
+            is_alike = (found.modules, found.dimension) == (region.modules, region.dimension)
+            is_alike &= found.ops >= region.ops
             is_within = len(found.shape) == len(region.shape) and all(
                 map(operator.le, found.shape, region.shape)
             )

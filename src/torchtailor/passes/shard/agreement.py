@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 _SUBJECT = "the ranks' check of their call"
 _FIELDS = 5
+_UNPLANNED, _IN_BACKWARD = -1, -2
 _MOST_SAMPLES = 512
 _ROUNDING = 1e-5
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -58,14 +59,14 @@ def agree_on_call(
     If any rank has no program for its call yet, that is `None`, and so is every rank's result.
     """
     fields = (
-        -1 if call is None else _digest(call),
+        _UNPLANNED if call is None else _digest(call),
         seed,
         *_checksum(common),
         _digest(repr(_sums_of_integers(common))),
     )
     rows = _exchange(comm, torch.tensor(fields, dtype=torch.float64, device=device))
     first = rows[0]
-    if any(row[0] < 0 for row in rows):
+    if any(row[0] == _UNPLANNED for row in rows):
         return None
     for rank, row in enumerate(rows):
         if row[0] != first[0]:
@@ -81,12 +82,34 @@ def agree_on_call(
     return int(first[1])
 
 
+def agree_before_backward(comm: Collectives, *outputs: Tensor) -> None:
+    """Have a backward pass from these outputs raise, unless all ranks are starting one."""
+
+    def check(_: object) -> None:
+        if isinstance(comm, GhostCollectives):
+            dry_run_agreement(comm)
+        else:
+            _exchange(comm, torch.full((_FIELDS,), _IN_BACKWARD, dtype=torch.float64, device=comm.device))
+
+    if ends := [output for output in outputs if output.grad_fn is not None]:
+        torch.autograd.graph.register_multi_grad_hook(ends, check, mode="any")
+
+
 def dry_run_agreement(comm: GhostCollectives) -> None:
     _gather(comm, torch.empty(_FIELDS, dtype=torch.float64))
 
 
 def _exchange(comm: Collectives, message: Tensor) -> list[list[float]]:
-    return _gather(comm, message).view(-1, _FIELDS).tolist()
+    """Return all ranks' messages. Those of a call and of a backward pass are alike, so that they can meet."""
+    rows: list[list[float]] = _gather(comm, message).view(-1, _FIELDS).tolist()
+    in_backward = [row[0] == _IN_BACKWARD for row in rows]
+    if any(in_backward) and not all(in_backward):
+        raise PlanError(
+            f"Rank {in_backward.index(True)} began a backward pass, but rank {in_backward.index(False)} "
+            "called the sharded model again. All ranks must take the same backward passes: to skip a batch, "
+            "skip it on all."
+        )
+    return rows
 
 
 def _gather(comm: Collectives, message: Tensor) -> Tensor:

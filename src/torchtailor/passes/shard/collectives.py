@@ -1,87 +1,85 @@
-"""Collectives on contiguous buffers: over process groups, or on ghosts, where they are only written down."""
+"""One rank's collectives, on torch's functional ones: over process groups, or on ghosts in a dry run."""
 
 import contextlib
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtailor._torch.autograd import running_node
-from torchtailor._torch.sharding import collective, group_named, unwatched, without_ownership
-from torchtailor.graph.costs.program import recorder
+from torchtailor._torch.sharding import disown, local_piece, start_collective, wait_for
 from torchtailor.hardware.links import collective_seconds
-from torchtailor.ops.registry import rule
 from torchtailor.passes.shard.layout import Rank
 from torchtailor.records.shard import Collective, CollectiveKind, Link
 
-_STILL_IN_USE: list[Tensor] = []
 _GENERATOR_STATE_BYTES = 5056
 
 
 class Collectives(ABC):
-    """One rank's collectives. `slabs` have an entry in their first dimension for each rank of `mesh_dim`."""
+    def __init__(self, rank: Rank, device: torch.device, groups: Sequence[str], *, on_cpu: bool) -> None:
+        self.rank, self.device, self.on_cpu, self._names = rank, device, on_cpu, groups
+        self.only_exchanges = on_cpu
+        """Gather and scatter by all-to-all. gloo's own would allocate on its threads, outside any plan."""
 
-    def __init__(self, rank: Rank, on_cpu: bool) -> None:
-        self.rank, self.on_cpu = rank, on_cpu
+    def start(self, kind: CollectiveKind, mesh_dim: int, subject: str, rows: Tensor) -> Callable[[], Tensor]:
+        """Start a collective, and return the function that waits for its result.
 
-    def all_reduce(self, tensor: Tensor, mesh_dim: int, subject: str) -> Tensor:
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        self._send("all-reduce", mesh_dim, subject, total)
-        return total
+        What is sent and received has a row for each rank, or one row. An all-reduce overwrites `rows`.
+        """
+        ranks, dtype, length = self.rank.mesh[mesh_dim], rows.dtype, rows.shape[1]
+        run = "all-to-all" if self.only_exchanges and kind != "all-reduce" else kind
+        count = 1 if run in ("all-reduce", "reduce-scatter") else ranks
+        # Backends lack some dtypes: NCCL has no complex one, and a sum needs none.
+        wire = torch.uint8 if run in ("all-gather", "all-to-all") else dtype.to_real()
+        rows = rows.expand(ranks, length) if run == "all-to-all" else rows
+        sent = rows.contiguous().view(-1).view(wire).detach()
+        received = start_collective(run, sent, ranks, self._names[mesh_dim])
+
+        def wait() -> Tensor:
+            result = wait_for(received).view(dtype).view(count, length)
+            self._let_go(sent, received)
+            return result.sum(0, keepdim=True, dtype=dtype) if kind == "reduce-scatter" != run else result
+
+        return wait
 
     def all_gather(self, piece: Tensor, mesh_dim: int, subject: str) -> Tensor:
-        slabs = piece.new_empty((self.rank.mesh[mesh_dim], *piece.shape))
-        self._send("all-gather", mesh_dim, subject, slabs, piece.contiguous())
-        return slabs
-
-    def all_to_all(self, slabs: Tensor, mesh_dim: int, subject: str) -> Tensor:
-        received = slabs.new_empty(slabs.shape)
-        self._send("all-to-all", mesh_dim, subject, received, slabs.contiguous())
-        return received
-
-    def reduce_scatter(self, slabs: Tensor, mesh_dim: int, subject: str) -> Tensor:
-        # gloo's own is an all-reduce of a copy: twice the traffic, and memory that another thread frees.
-        received = slabs.new_empty(slabs.shape if self.on_cpu else slabs.shape[1:])
-        self._send("reduce-scatter", mesh_dim, subject, received, slabs.contiguous())
-        return received.sum(0, dtype=received.dtype) if self.on_cpu else received
+        """Return all ranks' pieces, stacked."""
+        rows = self.start("all-gather", mesh_dim, subject, piece.reshape(1, piece.numel()))()
+        return rows.view(len(rows), *piece.shape)
 
     @abstractmethod
-    def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
-        """Run or note one collective, whose first buffer receives."""
+    def _let_go(self, *buffers: Tensor) -> None:
+        """Make sure that the backend no longer holds a finished collective's memory."""
 
     @abstractmethod
     def local(self, parameter: Tensor) -> Tensor:
-        """The rank's piece of a stored weight, as a plain tensor."""
+        """Return the rank's piece of a stored weight, as a plain tensor."""
 
     @abstractmethod
     def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
-        """Random ops inside draw from this seed, and leave the user's generator as it was."""
+        """Have random ops inside draw from this seed, and leave the user's generator as it was."""
 
 
 class GroupCollectives(Collectives):
     def __init__(self, device_mesh: DeviceMesh) -> None:
+        self.device_mesh, self.groups = device_mesh, device_mesh.get_all_groups()
         rank = Rank(tuple(device_mesh.shape), tuple(device_mesh.get_coordinate() or ()))
-        super().__init__(rank, device_mesh.device_type == "cpu")
-        self.device_mesh = device_mesh
-        self.groups = device_mesh.get_all_groups()
-        self.device = device_of(device_mesh)
+        names = [group.group_name for group in self.groups]
+        super().__init__(rank, device_of(device_mesh), names, on_cpu=device_mesh.device_type == "cpu")
 
-    def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
-        _collective()(buffers[0], buffers[1:], kind, self.groups[mesh_dim].group_name)
+    def _let_go(self, *buffers: Tensor) -> None:
+        if self.on_cpu:  # gloo's threads drop their tensors some time after they finish
+            disown(buffers)
 
-    def local(self, parameter: Any) -> Tensor:
-        with unwatched():  # to a checkpoint it is then a plain weight
-            piece: Tensor = parameter.to_local()
-        return piece if torch.is_grad_enabled() else piece.detach()
+    def local(self, parameter: Tensor) -> Tensor:
+        return local_piece(parameter)
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        backend = torch.get_device_module(self.device)
+        backend: Any = torch.get_device_module(self.device)
         generator = torch.default_generator if self.on_cpu else backend.default_generators[self.device.index]
         state = generator.get_state()
         generator.manual_seed(seed)
@@ -91,83 +89,32 @@ class GroupCollectives(Collectives):
             generator.set_state(state)
 
 
-@functools.cache
-def _library() -> torch.library.Library:
-    library = torch.library.Library("torchtailor", "FRAGMENT")
-    library.define("collective(Tensor(a!) received, Tensor[] sent, str kind, str group) -> ()")
-    library.impl("collective", _exchange, "CompositeExplicitAutograd")
-    rule("collective", "view", library="torchtailor")  # its time is the link's, and is listed apart
-    return library
-
-
-def _collective() -> Any:
-    """Return the op for any collective. As one op, it shows a checkpoint what it reads and writes."""
-    _library()
-    return torch.ops.torchtailor.collective.default
-
-
-def _exchange(received: Tensor, sent: list[Tensor], kind: CollectiveKind, group: str) -> None:
-    if not group:  # a dry run
-        return
-    buffers, on_cpu = (received, *sent), received.is_cpu
-    flat = [buffer.detach().view(-1) for buffer in buffers]
-    if on_cpu:
-        # gloo's threads let go of their tensors some time after they finish, which would blur the peak.
-        flat = [without_ownership(buffer) for buffer in flat]
-    is_exchange = kind == "all-to-all" or (kind == "reduce-scatter" and on_cpu)
-    if is_exchange or kind == "all-gather":
-        flat = [buffer.view(torch.uint8) for buffer in flat]  # backends lack some dtypes
-    elif received.is_complex():  # NCCL has no such dtype, and a sum needs none
-        flat = [buffer.view(buffer.dtype.to_real()) for buffer in flat]
-    try:
-        _function("all-to-all" if is_exchange else kind)(*flat, group=group_named(group))
-    except BaseException:
-        _STILL_IN_USE.extend(buffers if on_cpu else ())  # after a timeout, data may yet arrive
-        raise
-
-
-def _function(kind: CollectiveKind) -> Callable[..., Any]:
-    functions: dict[CollectiveKind, Callable[..., Any]] = {
-        "all-reduce": dist.all_reduce,
-        "all-gather": collective("all_gather_single", "all_gather_into_tensor"),
-        "reduce-scatter": collective("reduce_scatter_single", "reduce_scatter_tensor"),
-        "all-to-all": dist.all_to_all_single,
-    }
-    return functions[kind]
-
-
 def device_of(device_mesh: DeviceMesh) -> torch.device:
     kind = device_mesh.device_type
     return torch.device(kind if kind == "cpu" else f"{kind}:{torch.get_device_module(kind).current_device()}")
 
 
-class Sent(NamedTuple):
-    collective: Collective
-    modules: tuple[str, ...]
-    """Those whose time includes it."""
-
-
 class GhostCollectives(Collectives):
-    """Collectives for a dry run, which allocate what real ones would and list what is sent."""
+    """Collectives for a dry run, which lists what is sent. The trace books their time."""
 
-    def __init__(self, rank: Rank, on_cpu: bool, links: tuple[Link, ...]) -> None:
-        super().__init__(rank, on_cpu)
+    def __init__(self, rank: Rank, groups: Sequence[str], links: tuple[Link, ...], *, on_cpu: bool) -> None:
+        super().__init__(rank, torch.device("cpu"), groups, on_cpu=on_cpu)
         self.links = links
-        self.sent: list[Sent] = []
+        self.sent: list[Collective] = []
 
-    def note(self, kind: CollectiveKind, mesh_dim: int, subject: str, nbytes: int) -> None:
-        seconds = collective_seconds(kind, nbytes, self.rank.mesh[mesh_dim], self.links[mesh_dim])
-        node = running_node()
-        noted = Collective(
-            kind, mesh_dim, "forward" if node is None else "backward", subject, nbytes, seconds
+    def start(self, kind: CollectiveKind, mesh_dim: int, subject: str, rows: Tensor) -> Callable[[], Tensor]:
+        ranks = self.rank.mesh[mesh_dim]
+        nbytes = rows.nbytes * (ranks if kind == "all-gather" else 1)
+        seconds = collective_seconds(kind, nbytes, ranks, self.links[mesh_dim])
+        self.sent.append(
+            Collective(
+                kind, mesh_dim, "forward" if running_node() is None else "backward", subject, nbytes, seconds
+            )
         )
-        self.sent.append(Sent(noted, recorder().attribution.locate(node)[0].owners))
+        return super().start(kind, mesh_dim, subject, rows)
 
-    def _send(self, kind: CollectiveKind, mesh_dim: int, subject: str, *buffers: Tensor) -> None:
-        self.note(kind, mesh_dim, subject, max(buffer.nbytes for buffer in buffers))
-        _collective()(buffers[0], buffers[1:], kind, "")
-        if kind == "all-gather" and self.on_cpu:
-            torch.empty_like(buffers[0])  # gloo gathers into a buffer of its own
+    def _let_go(self, *buffers: Tensor) -> None:
+        """No backend has them."""
 
     def local(self, parameter: Tensor) -> Tensor:
         # Like a DTensor's piece it is no leaf, so autocast does not cache it.

@@ -14,6 +14,7 @@ from torch.fx import Node
 from torchtailor._torch.export import storage_key
 from torchtailor.graph.costs.program import Boundary, FromEarlierOp, Program, recorder
 from torchtailor.graph.costs.tally import part_costs
+from torchtailor.hardware.links import collective_seconds
 from torchtailor.passes.shard.capture import name_of
 from torchtailor.passes.shard.layout import Rank, Shape, local_shape
 from torchtailor.passes.shard.lowering import with_operands
@@ -63,12 +64,21 @@ def strategy_costs(
         )
         key = keys[kind, strategy] = None if _is_plain_view(kind.node) else (kind, shapes, special, result)
         if key and key not in probes:
-            probes[key] = _Probe(kind, shapes, kind.function(strategy, _busiest(kind, strategy, shapes)))
+            function = kind.function(strategy, _busiest(kind, strategy, shapes), lambda piece, _: piece[None])
+            probes[key] = _Probe(kind, shapes, function)
     costs: dict[Hashable, Cost] = {
         None: view,
         **dict(zip(probes, _measure(problem, list(probes.values())), strict=True)),
     }
-    return {pair: costs[key] for pair, key in keys.items()}
+    return {pair: _with_own_collectives(problem, *pair, costs[key]) for pair, key in keys.items()}
+
+
+def _with_own_collectives(problem: Problem, kind: Kind, strategy: Strategy, cost: Cost) -> Cost:
+    """Those inside an op are so small that only their latency counts."""
+    for dim in kind.gathers_along(strategy):
+        waiting = collective_seconds("all-gather", 0, problem.mesh[dim], problem.setting.links[dim])
+        cost = cost._replace(forward=cost.forward + waiting)
+    return cost
 
 
 def _local_shapes(kind: Kind, strategy: Strategy, rank: Rank) -> tuple[Shape | None, ...]:

@@ -1,23 +1,28 @@
 """Traces the very program that a rank runs, on ghosts and without a process group."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
+from torchtailor._torch import checks
+from torchtailor._torch.distributed import imagined_mesh
 from torchtailor._torch.sharding import hollow_out
 from torchtailor.errors import PlanError
 from torchtailor.graph.costs.program import recorder
 from torchtailor.graph.quantized import with_handles
+from torchtailor.hardware.links import Network
 from torchtailor.passes.budget import required_bytes
 from torchtailor.passes.shard.agreement import dry_run_agreement
 from torchtailor.passes.shard.capture import PRODUCTS, name_of
-from torchtailor.passes.shard.collectives import GhostCollectives, Sent
+from torchtailor.passes.shard.collectives import GhostCollectives
 from torchtailor.passes.shard.copies import weightless
 from torchtailor.passes.shard.layout import Layout, Rank, Shape, Shard, all_ranks, is_even, local_shape
 from torchtailor.passes.shard.lowering import build_program
@@ -25,11 +30,13 @@ from torchtailor.passes.shard.problem import Assignment, Problem
 from torchtailor.passes.shard.program import RegionModule
 from torchtailor.passes.shard.quantized import quantized_layers
 from torchtailor.passes.transform import Candidate, Stack
+from torchtailor.profiling.isolation import isolated
 from torchtailor.profiling.summary import Trace, summarise
 from torchtailor.records.profile import Phases
-from torchtailor.records.shard import Collective
+from torchtailor.records.shard import Collective, Link
 from torchtailor.report.profile import Profile
 from torchtailor.runtime.overrides import override_forward
+from torchtailor.trace.world import World
 
 _MOST_TRACED_ALONG_A_DIMENSION = 4
 _DEPEND_ON_POSITION = PRODUCTS | {"aten.scaled_dot_product_attention"}
@@ -42,7 +49,7 @@ class DryRun:
     trace: Trace
     needed: int
     profile: Profile
-    """With the time of the slowest rank, and of the collectives."""
+    """With the time of the slowest rank."""
     collectives: tuple[Collective, ...]
     peaks: tuple[int, ...]
 
@@ -54,10 +61,10 @@ class DryRun:
 def dry_run_of(problem: Problem, assignment: Assignment) -> DryRun:
     samples = [_coordinates_to_trace(problem, assignment, mesh_dim) for mesh_dim in range(len(problem.mesh))]
     runs = {at: _trace(problem, assignment, Rank(problem.mesh, at)) for at in itertools.product(*samples)}
-    orders = {tuple((c.kind, c.mesh_dim, c.subject) for c, _ in sent) for _, sent in runs.values()}
+    orders = {tuple((c.kind, c.mesh_dim, c.subject) for c in sent) for _, sent in runs.values()}
     if len(orders) > 1:
         raise PlanError("The ranks would not run the same collectives. Choose sizes that the mesh divides.")
-    profiles = {at: _with_collectives(summarise(trace), sent) for at, (trace, sent) in runs.items()}
+    profiles = {at: summarise(trace) for at, (trace, _) in runs.items()}
     needs = {at: required_bytes(trace) for at, (trace, _) in runs.items()}
     neediest = max(needs, key=needs.__getitem__)
     fullest = max(runs, key=lambda at: profiles[at].memory.peak)
@@ -74,7 +81,7 @@ def dry_run_of(problem: Problem, assignment: Assignment) -> DryRun:
         runs[neediest][0],
         needs[neediest],
         profile,
-        tuple(sent.collective for sent in next(iter(runs.values()))[1]),
+        next(iter(runs.values()))[1],
         tuple(peaks),
     )
 
@@ -113,7 +120,12 @@ class RankStep:
     ) -> None:
         """`used` names the regions that it needs modules for. By default it has all."""
         source, step = problem.source, problem.step_on(rank)
-        self._comm = comm = GhostCollectives(rank, step.device.backend == "cpu", problem.setting.links)
+        self._sizes, links = {str(dim): size for dim, size in enumerate(problem.mesh)}, problem.setting.links
+        with self.among_ranks() as mesh:
+            groups = mesh.get_all_groups()
+            members = [tuple(dist.get_process_group_ranks(group)) for group in groups]
+        names = [group.group_name for group in groups]
+        self._comm = comm = GhostCollectives(rank, names, links, on_cpu=step.device.backend == "cpu")
         shapes = {
             source.weights[node]: local_shape(layout, source.shapes[node], rank)
             for node, layout in assignment.weights.items()
@@ -141,32 +153,36 @@ class RankStep:
             return source.exported.run(module, args, kwargs, run, problem.capture.cache.replaced)
 
         override_forward(model, forward)
-        self.step = dataclasses.replace(step, model=model)
+        network = _MeshLinks(links[0], links[0], by_group=tuple(zip(members, links, strict=True)))
+        self.step = dataclasses.replace(step, model=model, world=World(network))
 
-    def sent(self) -> tuple[Sent, ...]:
+    @contextlib.contextmanager
+    def among_ranks(self) -> Iterator[DeviceMesh]:
+        """Make the process groups that a trace of `step` needs. They reach nobody."""
+        checks.data_parallel()
+        with isolated(), imagined_mesh(self._sizes) as mesh:
+            yield mesh
+
+    def sent(self) -> tuple[Collective, ...]:
         """Return the collectives of the step that was traced last."""
         return tuple(self._comm.sent) * self.step.accumulate
 
 
-def _trace(problem: Problem, assignment: Assignment, rank: Rank) -> tuple[Trace, tuple[Sent, ...]]:
+@dataclass(frozen=True)
+class _MeshLinks(Network):
+    """The links that a plan holds: one for each dimension of its mesh."""
+
+    by_group: tuple[tuple[tuple[int, ...], Link], ...] = ()
+
+    def among(self, ranks: Sequence[int]) -> Link:
+        return dict(self.by_group)[tuple(ranks)]
+
+
+def _trace(problem: Problem, assignment: Assignment, rank: Rank) -> tuple[Trace, tuple[Collective, ...]]:
     stack = Stack(problem.step.device, assignment.transforms)
     own = RankStep(problem, assignment, rank, stack.wrappers)
-    return Candidate.under(own.step, stack).trace, own.sent()
-
-
-def _with_collectives(profile: Profile, sent: tuple[Sent, ...]) -> Profile:
-    waits: dict[tuple[str, str], float] = defaultdict(float)
-    for collective, modules in sent:
-        for name in modules:
-            waits[name, collective.phase] += collective.seconds
-    seconds = {
-        name: Phases(
-            own.forward + waits[name, "forward"], own.backward + waits[name, "backward"], own.optimizer
-        )
-        for name, cost in profile.modules.items()
-        if (own := cost.seconds)
-    }
-    return _with_seconds(profile, seconds)
+    with own.among_ranks():
+        return Candidate.under(own.step, stack).trace, own.sent()
 
 
 def _with_seconds(profile: Profile, seconds: Mapping[str, Phases[float] | None]) -> Profile:

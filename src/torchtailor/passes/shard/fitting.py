@@ -1,6 +1,7 @@
 """`fit(mesh=)`: the levers of one device, on the program that a rank runs."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Hashable, Iterator
 
 from torchtailor.graph.blocks import Block
 from torchtailor.graph.origin import origin
@@ -8,9 +9,10 @@ from torchtailor.passes.checkpoint.transform import Checkpointing
 from torchtailor.passes.chunk.runtime import Chunking
 from torchtailor.passes.levers import planner_for
 from torchtailor.passes.progress import Progress
+from torchtailor.passes.shard.conventional import Styles
 from torchtailor.passes.shard.dry_run import RankStep, dry_run_of
 from torchtailor.passes.shard.formulation import Formulation, Space
-from torchtailor.passes.shard.problem import Assignment, Problem
+from torchtailor.passes.shard.problem import Problem
 from torchtailor.passes.shard.search import Proposal, Search, best_of
 
 _MOST_ATTEMPTS = 3
@@ -25,14 +27,23 @@ def with_levers(space: Space, budget: int | None, time_limit: float, progress: P
     problem = space.problem
     search = Search(Formulation(space, _recomputable(problem)), time_limit)
     found = [search.best(budget)]
-    fsdp = search.conventional(tuple("fsdp" for _ in problem.mesh))
-    starts = {each.solution.options: each for each in (fsdp, found[0]) if each}
-    ranks = [_Rank(start, progress) for start in starts.values()]
-    forecasts = {rank: rank.forecast(budget) for rank in ranks}
-    for rank in sorted(ranks, key=forecasts.__getitem__):
-        best = best_of(found, budget)
-        if forecasts[rank] < (max(best.dry_run.needed, budget or 0), best.dry_run.seconds):
-            found += rank.proposals(budget)
+    styles: Styles = tuple("fsdp" for _ in problem.mesh)
+    tried: set[Hashable] = set()
+    for overlaps in (False,) if budget is None else (True, False):  # buckets are the last thing to give up
+        starts = (
+            search.conventional(styles, overlaps=overlaps),
+            search.checked(found[0].solution, overlaps=overlaps),
+        )
+        ranks = {(each.solution.options, each.assignment.bucket_bytes): each for each in starts if each}
+        fresh = (_Rank(start, progress) for key, start in ranks.items() if key not in tried)
+        forecasts = {rank: rank.forecast(budget) for rank in fresh}
+        tried |= ranks.keys()
+        for rank in sorted(forecasts, key=forecasts.__getitem__):
+            best = best_of(found, budget)
+            if forecasts[rank] < (max(best.dry_run.needed, budget or 0), best.dry_run.seconds):
+                found += rank.proposals(budget)
+        if best_of(found, budget).fits(budget):
+            break
     return found
 
 
@@ -41,24 +52,29 @@ class _Rank:
 
     def __init__(self, start: Proposal, progress: Progress) -> None:
         self._start = start
-        rank = RankStep(start.problem, start.assignment, start.dry_run.rank)
-        self._planner = planner_for(rank.step, progress, loss_only=False, chunkable=rank.regions)
-        self._waiting = sum(each.collective.seconds for each in rank.sent())
+        self._rank = rank = RankStep(start.problem, start.assignment, start.dry_run.rank)
+        with rank.among_ranks():
+            self._planner = planner_for(rank.step, progress, loss_only=False, chunkable=rank.regions)
 
     def forecast(self, budget: int | None) -> tuple[int, float]:
         """Return the least budget from this one on that it should keep, and in how many seconds."""
-        point = self._planner.forecast(budget)
-        if budget is not None and point.peak > budget:
-            point = self._planner.forecast(None)
-        return max(int(_DOUBT * point.peak), budget or 0), point.seconds + self._waiting
+        with self._rank.among_ranks():
+            point = self._planner.forecast(budget)
+            if budget is not None and point.peak > budget:
+                point = self._planner.forecast(None)
+        return max(int(_DOUBT * point.peak), budget or 0), point.seconds
 
     def proposals(self, budget: int | None) -> Iterator[Proposal]:
         """Lower the limit while another rank needs more than the budget. The last resort is the minimum."""
         start, limit = self._start, budget
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
-            found = self._planner.search(limit if attempts_left else None)
-            chosen = found.stack[Checkpointing].recomputation, found.stack[Chunking].rewrites
-            assignment = Assignment(start.assignment.strategies, start.assignment.weights, *chosen)
+            with self._rank.among_ranks():
+                found = self._planner.search(limit if attempts_left else None)
+            assignment = dataclasses.replace(
+                start.assignment,
+                recomputation=found.stack[Checkpointing].recomputation,
+                rewrites=found.stack[Chunking].rewrites,
+            )
             dry_run = dry_run_of(start.problem, assignment)
             yield start._replace(assignment=assignment, dry_run=dry_run)
             if limit is None or budget is None or found.needed > limit or dry_run.needed <= budget:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from torchtailor.graph.origin import origin
 from torchtailor.passes.shard.costs import Cost, strategy_costs
+from torchtailor.passes.shard.exposure import Exposure, exposure_of
 from torchtailor.passes.shard.groups import Group, Groups, Options
 from torchtailor.passes.shard.ilp import Amount, Ilp
 from torchtailor.passes.shard.layout import Layout
@@ -47,6 +48,8 @@ class Space:
         self.typical = {
             options: max(each, key=lambda cost: len(cost.saves)) for options, each in self.costs.items()
         }
+        least = {options: min(c.forward + c.backward for c in each) for options, each in self.costs.items()}
+        self.exposure = exposure_of(problem, sum(least[options] for _, options in self.groups.ops.values()))
 
 
 class Formulation:
@@ -83,7 +86,8 @@ class Formulation:
         }
         stored = {node: groups.values[node] for node in self._source.weights}
         weights = {node: layouts[chosen[self.decision(group)]] for node, (group, layouts) in stored.items()}
-        return Assignment(strategies, weights, Recomputation(tuple(map(Recomputed, sorted(self.recomputed)))))
+        recomputation = Recomputation(tuple(map(Recomputed, sorted(self.recomputed))))
+        return Assignment(strategies, weights, recomputation, bucket_bytes=self.space.exposure.bucket_bytes)
 
     def _decision(self, group: Group) -> int:
         if (key := tuple(group.key)) not in self._decisions:
@@ -168,6 +172,7 @@ class Formulation:
             is_weight=node in source.from_weights,
             is_resident=self._is_resident(node),
             needs_grad=node in source.needs_grad,
+            exposure=self.space.exposure if node in source.weights else Exposure(),
         )
         if (key := (value, source.shapes[node], source.itemsize(node))) not in self._priced:
             self._priced[key] = Prices(self._problem, self.ilp, node, value)

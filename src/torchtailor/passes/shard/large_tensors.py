@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from torchtailor.graph.codegen import Ref, Statement, generate
 from torchtailor.graph.origin import ModuleCall
 from torchtailor.passes.shard.program import Code, Instruction, RankProgram, Replacement
-from torchtailor.passes.shard.redistribute import Redistribute
+from torchtailor.passes.shard.redistribute import Gathering
 
 
 def regions_of(program: RankProgram, large: Set[Hashable]) -> dict[str, Replacement]:
@@ -62,7 +62,7 @@ def _region(
     shared: dict[Hashable, Code],
 ) -> Iterator[Instruction]:
     """Yield the call of a region and the picking of its results. Regions that are alike get the same code."""
-    slots: dict[tuple[Hashable, Redistribute | None], int] = {}
+    slots: dict[tuple[Hashable, Gathering | None], int] = {}
     numbers = {key: -1 - number for number, key in enumerate(inside)}
     wiring = []
     for each in inside.values():

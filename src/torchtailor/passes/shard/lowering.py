@@ -11,18 +11,20 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torchtailor.graph.origin import ModuleCall, origin
+from torchtailor.passes.shard.agreement import agree_before_backward
 from torchtailor.passes.shard.capture import PRODUCTS, is_item, is_lender, name_of
 from torchtailor.passes.shard.collectives import Collectives
 from torchtailor.passes.shard.large_tensors import regions_of
 from torchtailor.passes.shard.layout import Layout
+from torchtailor.passes.shard.overlap import Overlap
 from torchtailor.passes.shard.problem import Assignment, Problem
 from torchtailor.passes.shard.program import Code, Instruction, RankProgram
-from torchtailor.passes.shard.redistribute import Redistribute
+from torchtailor.passes.shard.redistribute import Gathering, Redistribute
 from torchtailor.passes.shard.strategies import Strategy
 from torchtailor.passes.shard.varying import LiveSizes, takes_sizes, varying_dims
 from torchtailor.passes.transform import Stack
 
-_SEED = "seed"
+_SEED, _WEIGHTS = "seed", "weights"
 _item: Any = functools.cache(operator.itemgetter)  # the same function in blocks that are alike
 
 
@@ -43,7 +45,7 @@ def build_program(
     for node in problem.source.ops:
         builder.add(node)
     outputs = [builder.output(index, node) for index, node in enumerate(problem.source.outputs)]
-    program = RankProgram(builder.instructions, [_SEED, *problem.source.placeholders], outputs, {})
+    program = RankProgram(builder.finished(outputs), [_SEED, *problem.source.placeholders], outputs, {})
     is_fitted = with_regions and problem.setting.may_recompute
     return program._replace(regions=regions_of(program, problem.source.large)) if is_fitted else program
 
@@ -61,13 +63,15 @@ class _Builder:
     def __init__(
         self, problem: Problem, assignment: Assignment, comm: Collectives, live: LiveSizes | None
     ) -> None:
-        self.instructions: list[Instruction] = []
+        self._instructions: list[Instruction] = []
         self._live = live
         self._problem, self._source, self._assignment, self._comm = problem, problem.source, assignment, comm
+        self._overlap = Overlap(problem, assignment, comm)
         self._made: set[Hashable] = set()
         self._calls: tuple[ModuleCall, ...] = ()
+        self._gather = gather = functools.partial(comm.all_gather, subject="the divisors of a cross-entropy")
         self._function = functools.cache(
-            lambda kind, how: _on_operands(kind.node, kind.function(how, comm.rank))
+            lambda kind, how: _on_operands(kind.node, kind.function(how, comm.rank, gather))
         )
 
     def add(self, node: Node) -> None:
@@ -77,15 +81,15 @@ class _Builder:
             self._emit(node, _item(node.args[1]), node.all_input_nodes[0], is_local=True)
             return
         strategy = self._assignment.strategies[node]
-        gathers: dict[int, Redistribute] = {}
+        gathers: dict[int, Gathering] = {}
         arguments = []
         for position, (value, layout) in enumerate(zip(source.operands[node], strategy.inputs, strict=True)):
             is_weight = value in source.from_weights and not any(varying_dims(value))
             if layout and is_weight and self._route(value, layout).gathers:
-                gathers[position] = self._conversion(value, layout, self._cast(node, value))
-            arguments.append(
-                self._local(value) if position in gathers else self._operand(node, position, layout)
-            )
+                gathers[position], argument = self._gathering(node, value, layout)
+            else:
+                argument = self._operand(node, position, layout)
+            arguments.append(argument)
         function = self._op(node, strategy)
         if node in source.rigid and node in source.shapes and not source.effects.bases(node):
             plain = function
@@ -100,7 +104,8 @@ class _Builder:
             ]
             function = functools.partial(_with_seed, function, self._comm, (source.position[node], *place))
             arguments.append(_SEED)
-        is_local, writes = source.effects.is_pure(node), bool(source.effects.writes(node))
+        is_local = source.effects.is_pure(node) and not self._problem.kinds[node].gathers_along(strategy)
+        writes = bool(source.effects.writes(node))
         self._emit(
             node, function, *arguments, gathers=tuple(gathers.items()), is_local=is_local, writes=writes
         )
@@ -115,11 +120,32 @@ class _Builder:
             ("mean", index), lambda rows: _ScaleGradient.apply(rows, 1 / self._problem.world), key
         )
 
+    def finished(self, outputs: Sequence[Hashable]) -> list[Instruction]:
+        """Return all instructions, with those that open and close a call."""
+        source, weights = self._source, tuple(self._overlap.weights)
+        ends = [
+            key
+            for key, node in zip(outputs, source.outputs, strict=True)
+            if node in source.needs_grad and node.op != "placeholder"
+        ]
+        opening = Instruction(_WEIGHTS, self._overlap.opening(), weights)
+        closing = Instruction("check", functools.partial(agree_before_backward, self._comm), tuple(ends))
+        return [opening] * bool(weights) + self._instructions + [closing] * bool(ends)
+
+    def _gathering(self, user: Node, value: Node, layout: Layout) -> tuple[Gathering, Hashable]:
+        """Return how a weight is gathered for an op, and from which argument."""
+        conversion = self._conversion(value, layout, self._cast(user, value))
+        if self._overlap.takes(value, layout):
+            return self._overlap.gathered(user, value, layout, conversion), _WEIGHTS
+        return conversion, self._local(value)
+
     def _op(self, node: Node, strategy: Strategy) -> Callable[..., Any]:
         kind = self._problem.kinds[node]
         is_plain = not any(kind.factors[choice.factor].runner for choice in strategy.choices if choice)
         if self._live and (takes_sizes(node) or (any(varying_dims(node)) and not is_plain)):
-            return self._live.on_operands(node, functools.partial(kind.function, strategy, self._comm.rank))
+            return self._live.on_operands(
+                node, functools.partial(kind.function, strategy, self._comm.rank, self._gather)
+            )
         return self._function(kind, strategy)
 
     def _sized(self, value: Node, make: Callable[[Tensor], Callable[..., Any]]) -> Callable[..., Any]:
@@ -134,7 +160,7 @@ class _Builder:
     ) -> Hashable:
         if result not in self._made:
             self._made.add(result)
-            self.instructions.append(Instruction(result, function, arguments, self._calls, **details))
+            self._instructions.append(Instruction(result, function, arguments, self._calls, **details))
         return result
 
     def _local(self, value: Node) -> Hashable:
@@ -157,6 +183,9 @@ class _Builder:
         if layout is None and is_lender(user, position):
             lend = self._sized(value, lambda whole: lambda x: x.new_empty(()).expand(whole.shape))
             return self._emit((user, "lender"), lend, self._local(value))
+        if layout and self._overlap.takes(value, layout):
+            summed = self._overlap.summed(value, layout, self._conversion(value, layout))
+            return self._emit((value, layout, user), summed, _WEIGHTS)
         # A write may come between two users of a rigid value.
         return self._converted(value, layout, user if value in self._source.rigid else None)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from torchtailor.passes.shard.exposure import Exposure, bucketed
 from torchtailor.passes.shard.groups import Layouts
 from torchtailor.passes.shard.ilp import Amount, Columns, Ilp
 from torchtailor.passes.shard.layout import Layout
@@ -36,6 +37,7 @@ class PricedValue(NamedTuple):
     is_weight: bool
     is_resident: bool
     needs_grad: bool
+    exposure: Exposure
 
 
 class Prices:
@@ -94,10 +96,15 @@ class Prices:
 
     def _seconds(self, old: Layout, new: Layout) -> tuple[float, float]:
         """Forward and backward."""
-        route = self._problem.route(self._node, old, new)
-        nbytes = max(self._problem.nbytes(self._node, old), self._problem.nbytes(self._node, new))
-        forward = route.forward + self._handling((move.forward for move in route.moves), nbytes)
-        backward = route.backward + self._handling((move.backward for move in route.moves), nbytes)
+        problem, node, (bucket_bytes, share) = self._problem, self._node, self._value.exposure
+        route = problem.route(node, old, new)
+        if bucket_bytes and route.can_overlap:
+            route = bucketed(problem, node, old, new, bucket_bytes)
+        else:
+            share = 1.0
+        nbytes = max(problem.nbytes(node, old), problem.nbytes(node, new))
+        forward = share * route.forward + self._handling((move.forward for move in route.moves), nbytes)
+        backward = share * route.backward + self._handling((move.backward for move in route.moves), nbytes)
         return forward, backward * self._value.needs_grad
 
     def _handling(self, actions: Iterable[Action], nbytes: int) -> float:

@@ -46,6 +46,7 @@ class Assignment:
     weights: dict[Node, Layout]
     recomputation: Recomputation = field(default_factory=Recomputation)
     rewrites: tuple[Rewrite, ...] = ()
+    bucket_bytes: int = 0
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
@@ -197,6 +198,15 @@ class Problem:
     def route(self, value: Node, source: Layout, target: Layout) -> Route:
         return self.router.route(self.source.shapes[value], self.source.itemsize(value), source, target)
 
+    def overlaps(self, assignment: Assignment) -> bool:
+        """Whether any weight or gradient would travel beside computation."""
+        return bool(assignment.bucket_bytes) and any(
+            self.route(value, assignment.weights[value], layout).can_overlap
+            for node, strategy in assignment.strategies.items()
+            for value, layout in zip(self.source.operands[node], strategy.inputs, strict=True)
+            if layout and value in assignment.weights
+        )
+
     def nbytes(self, value: Node, layout: Layout) -> int:
         """Return the bytes of a value's piece on the first rank."""
         return self.router.elements(layout, self.source.shapes[value]) * self.source.itemsize(value)
@@ -216,7 +226,9 @@ class Problem:
 
     def schedule(self, assignment: Assignment) -> Schedule:
         cuts = tuple(assignment.strategies[node].code for node in self.kinds)
-        return Schedule(self.capture.digest, cuts, assignment.recomputation, assignment.rewrites)
+        return Schedule(
+            self.capture.digest, cuts, assignment.recomputation, assignment.rewrites, assignment.bucket_bytes
+        )
 
     def assignment(self, schedule: Schedule, dims: Mapping[str, Dims]) -> Assignment | None:
         """Decode a saved schedule, or return `None` if it is not for this graph."""
@@ -227,7 +239,13 @@ class Problem:
             if (strategy := kind.decode(code)) is None:
                 return None
             strategies[node] = strategy
-        return Assignment(strategies, self.weight_layouts(dims), schedule.recomputation, schedule.rewrites)
+        return Assignment(
+            strategies,
+            self.weight_layouts(dims),
+            schedule.recomputation,
+            schedule.rewrites,
+            schedule.bucket_bytes,
+        )
 
     def weight_layouts(self, dims: Mapping[str, Dims]) -> dict[Node, Layout]:
         """Return the layouts of the weights that `dims` names."""

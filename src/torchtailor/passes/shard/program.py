@@ -17,13 +17,13 @@ from torch.fx import Node
 
 from torchtailor.graph.codegen import Ref, Statement, generate
 from torchtailor.graph.origin import ModuleCall
-from torchtailor.passes.shard.redistribute import Redistribute, gathered_again
+from torchtailor.passes.shard.redistribute import Gathering, gathered_again
 from torchtailor.runtime.forward_overrides import Wrappers
 from torchtailor.runtime.overrides import override_forward, overrides_on
 from torchtailor.trace.attribution import Attribution
 
 Code = Callable[..., tuple[Any, ...]]
-Gathers = tuple[tuple[int, Redistribute], ...]
+Gathers = tuple[tuple[int, Gathering], ...]
 
 
 class Instruction(NamedTuple):

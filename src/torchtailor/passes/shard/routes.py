@@ -9,6 +9,7 @@ from torchtailor.passes.shard.layout import Layout, Mesh, Placement, Rank, Shape
 from torchtailor.records.shard import CollectiveKind, Link
 
 Action = CollectiveKind | Literal["keep", "take"]
+LOCAL = "keep", "take"
 
 # What a change of placement does to a value, and to its gradient.
 _ACTIONS: dict[tuple[str, str], tuple[Action, Action]] = {
@@ -46,6 +47,11 @@ class Route(NamedTuple):
     @property
     def copies(self) -> bool:
         return any(move.forward != "keep" for move in self.moves)
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether a weight on this route is gathered, or only its gradient travels."""
+        return self.gathers or (bool(self.moves) and not self.copies)
 
 
 class Router:

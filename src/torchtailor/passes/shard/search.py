@@ -1,5 +1,6 @@
 """Solves the ILP, checks each answer by a dry run, and corrects the solver's limit from it."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class Search:
         self._formulation, self._solver = formulation, formulation.solver
         self._problem = formulation.space.problem
         self._time_limit, self._spent = time_limit, 0.0
-        self._proposals: dict[tuple[int, ...], Proposal] = {}
+        self._proposals: dict[tuple[tuple[int, ...], bool], Proposal] = {}
         self._bounds: list[tuple[float, float]] = []
         """Limits on memory, each with a time that no plan within it beats."""
         self.has_room = False
@@ -56,7 +57,8 @@ class Search:
         if not any(proposal.fits(budget) for proposal in found):
             found = list(self._smallest())
             if budget is not None and (smallest := best_of(found, budget)).fits(budget):
-                found += self._corrected(budget, budget - smallest.dry_run.needed + smallest.solution.peak)
+                limit = budget - smallest.dry_run.needed + smallest.solution.peak
+                found += [self.checked(smallest.solution), *self._corrected(budget, limit, overlaps=False)]
         if not found:
             raise PlanError(
                 f"The solver found no plan in {self._time_limit:g} s. Give it a longer time_limit."
@@ -72,9 +74,9 @@ class Search:
         gap = max(1 - bound / best.solution.seconds, 0.0) if best.solution.seconds else 0.0
         return best._replace(solution=best.solution._replace(gap=gap))
 
-    def conventional(self, styles: Styles) -> Proposal | None:
+    def conventional(self, styles: Styles, *, overlaps: bool = True) -> Proposal | None:
         solution = self._conventional(styles)
-        return solution and self._checked(solution)
+        return solution and self.checked(solution, overlaps=overlaps)
 
     def _conventional(self, styles: Styles) -> Solution | None:
         return self._solver.fastest(
@@ -90,24 +92,33 @@ class Search:
             self._bounds.append((covered, solution.seconds * (1 - solution.gap)))
         return solution
 
-    def _checked(self, solution: Solution) -> Proposal:
-        if solution.options not in self._proposals:
-            start, assignment = time.monotonic(), self._formulation.assignment(solution)
+    def checked(self, solution: Solution, *, overlaps: bool = True) -> Proposal:
+        """Without `overlaps`, a rank has no buffers for buckets and prefetching, and waits for more."""
+        assignment = self._formulation.assignment(solution)
+        overlaps = overlaps and self._problem.overlaps(assignment)
+        if (key := (solution.options, overlaps)) not in self._proposals:
+            start = time.monotonic()
+            assignment = assignment if overlaps else dataclasses.replace(assignment, bucket_bytes=0)
             dry_run = dry_run_of(self._problem, assignment)
             self._spent += time.monotonic() - start
-            self._proposals[solution.options] = Proposal(self._problem, assignment, solution, dry_run)
-        return self._proposals[solution.options]
+            self._proposals[key] = Proposal(self._problem, assignment, solution, dry_run)
+        return self._proposals[key]
+
+    def _both_ways(self, solution: Solution, budget: int) -> Iterator[Proposal]:
+        yield (proposal := self.checked(solution))
+        if not proposal.fits(budget) and solution.peak <= _DOUBT_OF_CORRECTED_MEMORY * budget:
+            yield self.checked(solution, overlaps=False)
 
     def _within(self, budget: int) -> Iterator[Proposal]:
         if (free := self._fastest(None)) and free.peak <= _DOUBT_OF_MEMORY * budget:
-            yield (proposal := self._checked(free))
+            yield (proposal := self.checked(free))
             self.has_room = proposal.fits(budget)
             if not self.has_room:
                 yield from self._corrected(budget, _limit_after(proposal, budget, 0))
         else:
             yield from self._corrected(budget, budget)
 
-    def _corrected(self, budget: int, limit: float) -> Iterator[Proposal]:
+    def _corrected(self, budget: int, limit: float, *, overlaps: bool = True) -> Iterator[Proposal]:
         """Solve again with other memory limits, since a dry run may differ from the solver's model.
 
         Each limit lies between the highest that gave a fit and the lowest that did not.
@@ -116,7 +127,7 @@ class Search:
         for attempt in range(_MOST_CORRECTIONS):
             if not (solution := self._fastest(limit)):
                 return
-            yield (proposal := self._checked(solution))
+            yield (proposal := self.checked(solution, overlaps=overlaps))
             low, high = (limit, high) if proposal.fits(budget) else (low, min(limit, solution.peak))
             limit = _limit_after(proposal, budget, attempt)
             limit = limit if limit < high else (low + high) / 2
@@ -135,7 +146,7 @@ class Search:
         smallest = self._solver.smallest(like, max(self._time_limit, _LONGEST_FOR_MEMORY))
         solutions = [smallest, *usual] if smallest else usual
         most = _DOUBT_OF_MEMORY * min(solution.peak for solution in solutions)
-        yield from (self._checked(solution) for solution in solutions if solution.peak <= most)
+        yield from (self.checked(solution, overlaps=False) for solution in solutions if solution.peak <= most)
 
     def _conventional_rivals(self, best: Proposal, budget: int) -> Iterator[Proposal]:
         """The ILP covers these, but a dry run has the last word on both time and memory."""
@@ -144,10 +155,10 @@ class Search:
             solution = self._conventional(styles)
             if (
                 solution
-                and solution.seconds <= _DOUBT_OF_TIME * best.solution.seconds
+                and solution.seconds <= _DOUBT_OF_TIME * max(best.solution.seconds, best.dry_run.seconds)
                 and solution.peak <= most
             ):
-                yield self._checked(solution)
+                yield from self._both_ways(solution, budget)
 
 
 def _limit_after(proposal: Proposal, budget: int, attempt: int) -> float:

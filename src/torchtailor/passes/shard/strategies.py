@@ -16,6 +16,7 @@ from torchtailor.ops.call import Call
 from torchtailor.ops.dimensions import Axis, Factor, factors
 from torchtailor.ops.dimensions.rule import Piece
 from torchtailor.passes.shard.capture import ShardGraph, is_item, is_lender
+from torchtailor.passes.shard.cross_entropy import Gather, class_dims, class_factor, cut_by_class
 from torchtailor.passes.shard.layout import (
     Layout,
     Mesh,
@@ -31,7 +32,7 @@ from torchtailor.passes.shard.layout import (
     windows,
 )
 from torchtailor.passes.shard.regions import in_modes, modes_of
-from torchtailor.passes.shard.varying import holds_at_any_size, variation_of
+from torchtailor.passes.shard.varying import holds_at_any_size, variation_of, varying_dims
 
 aten = torch.ops.aten
 # A piece may lack the strides that these need.
@@ -72,6 +73,8 @@ class Kind:
             for factor in (factors(self.call) if self.call else ())
             if _is_usable(factor) and holds_at_any_size(node, factor, source)
         ]
+        if self.call and (classes := class_factor(self.call)) and not any(varying_dims(self.operands[0])):
+            self.factors.append(classes)
         self._results = (
             [tuple(output.shape) for output in self.call.outputs] if self.call and self.factors else []
         )
@@ -173,11 +176,19 @@ class Kind:
         # Reshapes and factories share a function that reads only the piece's shape.
         return one.runner is other.runner and "sum" not in (*one.outputs, *other.outputs)
 
-    def function(self, strategy: Strategy, rank: Rank, whole: Shape | None = None) -> Callable[..., Any]:
+    def gathers_along(self, strategy: Strategy) -> list[int]:
+        """Return the dimensions of the mesh along which the op itself has a collective."""
+        return class_dims(self.call, strategy.inputs)
+
+    def function(
+        self, strategy: Strategy, rank: Rank, gather: Gather, whole: Shape | None = None
+    ) -> Callable[..., Any]:
         """Return the function from a rank's pieces of the arguments to its piece of the result.
 
         `whole` is the result's shape, if sizes that are not cut differ from the graph's.
         """
+        if self.call and self.gathers_along(strategy):
+            return in_modes(self.node, cut_by_class(self.call, strategy.inputs, rank, gather))
         return in_modes(self.node, self._function(strategy, rank, whole))
 
     def _function(self, strategy: Strategy, rank: Rank, whole: Shape | None) -> Callable[..., Any]:

@@ -1,0 +1,122 @@
+"""What each rank does to test buckets, prefetching and the loss that is cut by class."""
+
+import copy
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import torchtailor as tt
+from support.random_sharding import assert_same, problem_of
+from support.shard_cases import COLUMN_THEN_ROW, Between, device_mesh, planned
+from support.sharding import whole
+
+
+class Classifier(nn.Module):
+    def __init__(self, classes, **options):
+        super().__init__()
+        self.head, self.options = nn.Linear(8, classes, bias=False), options
+
+    def forward(self, x, targets):
+        return functional.cross_entropy(self.head(x).movedim(-1, 1), targets, **self.options)
+
+
+def cross_entropy_by_class(mesh):
+    rng = random.Random(0)
+    for reduction, samples in itertools.product(("mean", "sum", "none"), ((5,), (4, 3))):
+        model, targets = (
+            Classifier(11, reduction=reduction, ignore_index=3).double(),
+            torch.randint(11, samples),
+        )
+        targets.view(-1)[:3] = torch.tensor([0, 3, 10])
+        args = 30 * torch.randn(*samples, 8, dtype=torch.float64), targets
+        problem = problem_of(model, args, {}, mesh)
+        *_, (node, kind) = problem.kinds.items()
+        by_class = [each for each in kind.strategies(frozenset()) if kind.gathers_along(each)]
+        assert by_class
+        for strategy in by_class:
+            strategies = {other: each.replicated for other, each in problem.kinds.items()} | {node: strategy}
+            assert_same(problem, strategies, model, args, {}, rng)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        assert_same(problem, strategies, model, (args[0], torch.full_like(targets, 11)), {}, rng)
+
+
+class TwoHeads(nn.Module):
+    """One layer runs twice, and two weights get the very same gradient tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(Between(nn.Tanh()) for _ in range(3)))
+        self.twice, self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 3), nn.Linear(8, 5)
+        self.one, self.other = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        hidden = self.twice(self.blocks(self.twice(x))) * (self.one + self.other)
+        return self.first(hidden), self.second(hidden)
+
+
+def _one_head(model, x):
+    model(x)[0].square().sum().backward()
+
+
+def _accumulated(model, x):
+    for rows in (x, x.flip(0)):
+        sum(out.square().sum() for out in model(rows)).backward()
+
+
+def _two_calls_at_once(model, x):
+    (model(x)[0].sum() * model(2 * x)[1].sum()).backward()
+
+
+def _retained(model, x):
+    first, second = model(x)
+    first.sum().backward(retain_graph=True)
+    second.square().sum().backward()
+
+
+def _some_weights(model, x):
+    loss, weights = model(x)[1].square().sum(), [model.second.weight, model.blocks[1].up.weight]
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient
+
+
+def _checkpointed(model, x):
+    checkpoint(model, x, use_reentrant=False)[0].square().sum().backward()
+
+
+def ways_to_take_gradients(mesh, placement):
+    model, x = TwoHeads(), torch.randn(512, 8)
+    pin = {"*": (placement,) * len(mesh)}
+    plan = planned(model, x, {}, mesh, pin=pin, train=True, per_rank_batch=False)
+    assert plan.schedule.bucket_bytes
+    assert any("more" in each.subject for each in plan.collectives)
+    for size in (0, plan.schedule.bucket_bytes):
+        schedule = dataclasses.replace(plan.schedule, bucket_bytes=size)
+        sharded = dataclasses.replace(plan, schedule=schedule).apply(model, device_mesh(mesh))
+        for take in (_one_head, _accumulated, _two_calls_at_once, _retained, _some_weights, _checkpointed):
+            gradients = []
+            for each in (sharded, copy.deepcopy(model)):
+                each.zero_grad()
+                take(each, x)
+                gradients.append({name: whole(weight.grad) for name, weight in each.named_parameters()})
+            torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-2, msg=lambda m, t=take: f"{t}: {m}")
+            assert not torch._C._distributed_c10d._get_work_registry_size()
+
+
+def skipped_backward():
+    """It is an error on both ranks, after which they can go on."""
+    model, x = Between(nn.GELU()), torch.randn(4, 8)
+    for pin in (COLUMN_THEN_ROW, {"*": "S0"}):
+        sharded = planned(model, x, {}, (2,), pin=pin, train=True).apply(model, device_mesh((2,)))
+        loss = sharded(x).sum()
+        with pytest.raises(tt.PlanError, match="Rank 0 began a backward pass, but rank 1"):
+            sharded(x) if dist.get_rank() else loss.backward()
+        for each in (sharded, reference := copy.deepcopy(model)):
+            each(x).sum().backward()
+        torch.testing.assert_close(whole(sharded.up.weight.grad), reference.up.weight.grad)
