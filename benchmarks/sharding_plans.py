@@ -1,9 +1,12 @@
 """A searched plan beside torch's DDP, FSDP and tensor parallelism, for real on two gloo ranks of one thread.
 
 Run from the repository's root, on two idle cores: python benchmarks/sharding_plans.py
+
+Each engine's peak is a budget. A plan is searched for it, and compared with the fastest engine that fits.
 """
 
 import copy
+import functools
 import statistics
 import sys
 import time
@@ -22,13 +25,13 @@ from torchtailor.profiling.calibrate_links import measure_network
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.ranks import from_all, from_first, run_on_ranks
-from support.sharding import hand_written, rank_peak
+from support.sharding import rank_peak
 from support.zoo import hf_model
 
 SIZES = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 3, "num_attention_heads": 6}
 BATCHES = [(2, 32), (8, 128)]
 STEP = {"train": True, "optimizer": "adamw"}
-ROUNDS = 5
+ROUNDS = 15
 MIB = 2**20
 
 
@@ -70,27 +73,33 @@ def compare(batch, length):
     model = hf_model("AutoModelForCausalLM", "llama", vocab_size=2048, use_cache=False, **SIZES)
     ids = torch.randint(2048, (batch, length))
     whole, own = ({"input_ids": x, "labels": x} for x in (ids, ids.chunk(2)[dist.get_rank()].clone()))
-    plan = from_first(lambda: tt.shard(model, (), whole, mesh=(2,), loss_only=True, links=links, **STEP))
     runners = {
-        "searched": (plan.apply(model, mesh), whole),
-        "data": (torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)), own),
+        "ddp": (torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)), own),
         "fsdp": (fsdp(copy.deepcopy(model), mesh), own),
-        "megatron": (megatron(copy.deepcopy(model), mesh), whole),
+        "tp": (megatron(copy.deepcopy(model), mesh), whole),
     }
+    predicted = {
+        name: tt.estimate(model, (), kwargs, parallel=f"{name}=2", links=links, **STEP)
+        for name, (_, kwargs) in runners.items()
+    }
+    budgets = {name: profile.memory.peak for name, profile in predicted.items()}
+    for name, budget in budgets.items():
+        options = {"mesh": (2,), "budget": budget, "loss_only": True, "links": links, **STEP}
+        plan = from_first(functools.partial(tt.shard, model, (), whole, **options))
+        runners[f"searched, {name}'s budget"] = sharded, _ = plan.apply(model, mesh), whole
+        predicted[f"searched, {name}'s budget"] = plan.after
+        assert max(from_all(rank_peak(sharded, (), whole, torch.optim.AdamW))) <= budget
     real = step_seconds(runners)
-    peak = max(from_all(rank_peak(runners["searched"][0], (), whole, torch.optim.AdamW)))
-    if dist.get_rank() == 0:
-        usual = hand_written(plan, model, (), whole, **STEP)
-        predicted = {"searched": plan.after} | {name: found.dry_run.profile for name, found in usual.items()}
-        print(f"\nLlama, {batch} x {length} tokens. Real peak of the searched plan: {peak / MIB:.1f} MiB")
-        print(f"{'':10}{'peak, MiB':>10}{'predicted ms':>14}{'ratio':>7}{'real ms':>9}{'ratio':>7}")
-        for name, profile in predicted.items():
-            seconds = profile.seconds.total
-            ratio = seconds / plan.after.seconds.total
-            forecast = f"{profile.memory.peak / MIB:10.1f}{seconds * 1e3:14.0f}{ratio:7.2f}"
-            print(
-                f"{name:10}{forecast}{real[name] * 1e3:9.0f}{real[name] / real['searched']:7.2f}", flush=True
-            )
+    if dist.get_rank():
+        return
+    print(f"\nLlama, {batch} x {length} tokens; links of {link.latency:.2g} s, {link.bandwidth:.2g} B/s")
+    print(f"{'':26}{'peak, MiB':>10}{'predicted ms':>14}{'real ms':>9}{'over the fastest that fits':>28}")
+    for name, profile in predicted.items():
+        budget = next((budgets[each] for each in budgets if f" {each}'s" in name), 0)
+        rivals = [real[each] for each in budgets if budgets[each] <= budget]
+        forecast = f"{profile.memory.peak / MIB:10.1f}{profile.seconds.total * 1e3:14.0f}"
+        ratio = f"{real[name] / min(rivals):28.2f}" if rivals else ""
+        print(f"{name:26}{forecast}{real[name] * 1e3:9.0f}{ratio}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torchtailor as tt
 from support.random_sharding import assert_same, problem_of
+from support.ranks import from_first
 from support.shard_cases import COLUMN_THEN_ROW, Between, device_mesh, planned
-from support.sharding import whole
+from support.sharding import hand_written, whole
 
 
 class Classifier(nn.Module):
@@ -90,14 +91,18 @@ def _checkpointed(model, x):
     checkpoint(model, x, use_reentrant=False)[0].square().sum().backward()
 
 
-def ways_to_take_gradients(mesh, placement):
+def ways_to_take_gradients(mesh, style):
     model, x = TwoHeads(), torch.randn(512, 8)
-    pin = {"*": (placement,) * len(mesh)}
-    plan = planned(model, x, {}, mesh, pin=pin, train=True, per_rank_batch=False)
-    assert plan.schedule.bucket_bytes
-    assert any("more" in each.subject for each in plan.collectives)
-    for size in (0, plan.schedule.bucket_bytes):
-        schedule = dataclasses.replace(plan.schedule, bucket_bytes=size)
+    plan = planned(model, x, {}, mesh, pin={"*": ("S0" if style == "fsdp" else "R",) * len(mesh)}, train=True)
+
+    def usual():
+        found = hand_written(plan, model, (x,), {}, train=True)[" x ".join([style] * len(mesh))]
+        assert any("more" in each.subject for each in found.dry_run.collectives)
+        return found.problem.schedule(found.assignment)
+
+    bucketed = from_first(usual)
+    uncut = dataclasses.replace(bucketed, cuts=(" ".join("-" * len(mesh)),) * len(bucketed.cuts))
+    for schedule in (bucketed, dataclasses.replace(bucketed, bucket_bytes=0), uncut):
         sharded = dataclasses.replace(plan, schedule=schedule).apply(model, device_mesh(mesh))
         for take in (_one_head, _accumulated, _two_calls_at_once, _retained, _some_weights, _checkpointed):
             gradients = []

@@ -10,6 +10,8 @@ from torch import _C, Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+_HOLDERS_OF_OWN_GRADIENT = 2  # the engine and Python
+
 
 def start_collective(kind: str, flat: Tensor, ranks: int, group: str) -> Tensor:
     """Start a functional collective. Its result may be read after `wait_for`; an all-reduce's is `flat`.
@@ -42,7 +44,10 @@ def disown(tensors: Iterable[Tensor]) -> None:
 
 
 def local_piece(parameter: Any) -> Tensor:
-    """Return what `DTensor.to_local` does, whose backward takes several times as long."""
+    """Return a DTensor's piece, or all of a plain weight, as a tensor that is no leaf.
+
+    `DTensor.to_local` would let two weights that are added to each other share the memory of one gradient.
+    """
     with unwatched():  # to a checkpoint it is then a plain weight
         piece: Tensor = _ToLocal.apply(parameter)
     return piece
@@ -51,15 +56,17 @@ def local_piece(parameter: Any) -> Tensor:
 class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, parameter: Any) -> Any:
-        context.kind, context.spec = type(parameter), parameter._spec
+        context.kind, context.spec = type(parameter), getattr(parameter, "_spec", None)
         context.set_materialize_grads(False)
-        return parameter._local_tensor.detach()
+        return getattr(parameter, "_local_tensor", parameter).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None
-        return context.kind(gradient.contiguous(), context.spec, requires_grad=False)
+        if gradient._use_count() > _HOLDERS_OF_OWN_GRADIENT or not gradient.is_contiguous():
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+        return context.kind(gradient, context.spec, requires_grad=False) if context.spec else gradient
 
 
 def hollow_out(module: nn.Module) -> None:

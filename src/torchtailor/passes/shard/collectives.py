@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtailor._torch.autograd import running_node
-from torchtailor._torch.sharding import disown, local_piece, start_collective, wait_for
+from torchtailor._torch.sharding import disown, start_collective, wait_for
 from torchtailor.hardware.links import collective_seconds
 from torchtailor.passes.shard.layout import Rank
 from torchtailor.records.shard import Collective, CollectiveKind, Link
@@ -55,10 +55,6 @@ class Collectives(ABC):
         """Make sure that the backend no longer holds a finished collective's memory."""
 
     @abstractmethod
-    def local(self, parameter: Tensor) -> Tensor:
-        """Return the rank's piece of a stored weight, as a plain tensor."""
-
-    @abstractmethod
     def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
         """Have random ops inside draw from this seed, and leave the user's generator as it was."""
 
@@ -73,9 +69,6 @@ class GroupCollectives(Collectives):
     def _let_go(self, *buffers: Tensor) -> None:
         if self.on_cpu:  # gloo's threads drop their tensors some time after they finish
             disown(buffers)
-
-    def local(self, parameter: Tensor) -> Tensor:
-        return local_piece(parameter)
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -115,10 +108,6 @@ class GhostCollectives(Collectives):
 
     def _let_go(self, *buffers: Tensor) -> None:
         """No backend has them."""
-
-    def local(self, parameter: Tensor) -> Tensor:
-        # Like a DTensor's piece it is no leaf, so autocast does not cache it.
-        return parameter.view_as(parameter) if torch.is_grad_enabled() else parameter.detach()
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from torchtailor._torch.sharding import local_piece
 from torchtailor.graph.origin import ModuleCall, origin
 from torchtailor.passes.shard.agreement import agree_before_backward
 from torchtailor.passes.shard.capture import PRODUCTS, is_item, is_lender, name_of
@@ -172,7 +173,7 @@ class _Builder:
         if value not in self._source.weights:
             return value
         # At its first use, so that backward hands its gradient over as soon as there is one.
-        piece = self._emit(("local", value), self._comm.local, value)
+        piece = self._emit(("local", value), local_piece, value)
         if value not in self._source.rigid:
             return piece
         # Autograd forbids writes to a DTensor's piece, but not to what a conversion returns.

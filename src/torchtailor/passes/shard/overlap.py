@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torchtailor._torch.recompute import is_recorded
-from torchtailor._torch.sharding import unwatched
+from torchtailor._torch.sharding import local_piece, unwatched
 from torchtailor.passes.shard.buckets import Gradient, outlets
 from torchtailor.passes.shard.collectives import Collectives
 from torchtailor.passes.shard.layout import Layout, local_shape
@@ -69,10 +69,10 @@ class Overlap:
 
     def opening(self) -> Callable[..., Weights]:
         """Return the function from the parameters in `weights` to what one call needs of them."""
-        comm, buckets, groups, uses = self._comm, self._buckets, self._groups, self._uses
+        buckets, groups, uses = self._buckets, self._groups, self._uses
 
         def opened(*parameters: Tensor) -> Weights:
-            pieces = list(map(comm.local, parameters))
+            pieces = list(map(local_piece, parameters))
             own = Prefetcher(groups, uses, pieces), outlets(buckets, pieces)
             return lambda: own
 
