@@ -10,8 +10,6 @@ from torch import _C, Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-_HOLDERS_OF_OWN_GRADIENT = 2  # the engine and Python
-
 
 def start_collective(kind: str, flat: Tensor, ranks: int, group: str) -> Tensor:
     """Start a functional collective. Its result may be read after `wait_for`; an all-reduce's is `flat`.
@@ -64,7 +62,7 @@ class _ToLocal(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None
-        if gradient._use_count() > _HOLDERS_OF_OWN_GRADIENT or not gradient.is_contiguous():
+        if gradient._use_count() > 1 or not gradient.is_contiguous():
             gradient = gradient.clone(memory_format=torch.contiguous_format)
         return context.kind(gradient, context.spec, requires_grad=False) if context.spec else gradient
 
