@@ -323,8 +323,9 @@ def test_resident_memory_in_training():
 
     x, process, seen = torch.ones(4, 1024), psutil.Process(), []
     with torch.device("meta"):
-        budget = int(1.5 * weight_bytes(blank := build()))
-    plan = tt.fit(blank, x, train=True, optimizer="adamw", budget=budget, offload="disk")
+        most = int(1.5 * weight_bytes(blank := build()))
+    # A budget bounds tensors. The heap also keeps some freed ones resident, as many as its history has it.
+    plan = tt.fit(blank, x, train=True, optimizer="adamw", budget=most - (32 << 20), offload="disk")
 
     class Watched(torch.optim.AdamW):
         def step(self):
@@ -338,4 +339,4 @@ def test_resident_memory_in_training():
     optimizer = plan.wrap(Watched(fitted.parameters()))
     seen.clear()
     train(fitted, optimizer, x, 2, clip=1)
-    assert max(seen) - before < budget
+    assert max(seen) - before < most
