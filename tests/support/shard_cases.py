@@ -288,7 +288,7 @@ def levers_of_one_device(mesh, share):
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 2048}
     model = hf_model("AutoModelForCausalLM", "llama", num_attention_heads=2, use_cache=False, **sizes)
     kwargs, step = text_batch(4 if len(mesh) > 1 else 3, 256, 2048), TRAINING | {"loss_only": True}
-    budget = int(share * planned(model, (), kwargs, mesh, budget="min", links=None, **step).budget)
+    budget = int(share * tt.estimate(model, (), kwargs, **TRAINING).memory.peak)
     plan = from_first(lambda: tt.fit(model, (), kwargs, mesh=mesh, budget=budget, **step))
     assert plan.schedule.rewrites and plan.schedule.recomputed
     found = plan.verify(model, (), kwargs, device_mesh=device_mesh(mesh), loss=loss_of, optimizer=adamw)

@@ -48,7 +48,7 @@ def test_two_ranks():
         (overlap.ways_to_take_gradients, LINE, "fsdp"),
         (cases.released_plans,),
         (cases.in_place, LINE),
-        (cases.levers_of_one_device, LINE, 0.24),
+        (cases.levers_of_one_device, LINE, 0.18),
         (habits.writes_to_its_own_tensors, LINE),
         (habits.tensors_that_no_checkpoint_holds, LINE),
         (habits.shared_outputs_of_own_batches, LINE),
@@ -99,7 +99,7 @@ def test_every_model(mesh):
         *((cases.recomputation, name, mesh) for name in ("resnet", "llama")),
         *((case, mesh) for case in (cases.dropout, cases.mixed_precision, cases.other_calls)),
         *((case, mesh) for case in (cases.checkpoints, cases.generation)),
-        (cases.levers_of_one_device, mesh, 0.3),
+        (cases.levers_of_one_device, mesh, 0.18),
         seconds=3600,
     )
 
