@@ -341,3 +341,23 @@ def test_the_programme_agrees_with_brute_force(seed):
     assert peak <= limit * 1.002
     assert seconds <= min(each for each, peak in everything if peak <= limit) * 1.002
     assert solver.smallest(solver.fastest(None, 10), 10).peak <= lowest * 1.03
+
+
+@pytest.mark.parametrize("kind", ["DynamicCache", "StaticCache"])
+def test_a_decoding_step_keeps_its_cache_cut(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16, "vocab_size": 1024}
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(num_hidden_layers=4, **sizes)
+        ).bfloat16()
+        cache = getattr(transformers, kind)(
+            config=model.config, **{"max_cache_len": 8192} if "Static" in kind else {}
+        )
+        for layer in range(4):
+            cache.update(*(torch.empty(64, 16, 8000, 128, dtype=torch.bfloat16) for _ in "kv"), layer)
+        step = {"input_ids": torch.empty(64, 1, dtype=torch.int64), "past_key_values": cache}
+    plan = tt.shard(model, (), step, mesh=(2,), device="h100")
+    assert max(each.nbytes for each in plan.collectives) < cache.layers[0].keys.nbytes / 1000
+    assert plan.after.memory.peak < 0.55 * plan.before.memory.peak
+    assert plan.after.seconds.total < plan.before.seconds.total

@@ -35,7 +35,7 @@ from torchtailor.records.shard import Schedule, Setting
 from torchtailor.runtime.guards import Modes, call_key, named_call
 from torchtailor.runtime.overrides import override_forward
 from torchtailor.state.rng import RngState
-from torchtailor.state.structure import build
+from torchtailor.state.structure import build, flatten, with_constants
 
 Dims = tuple[int | None, ...]
 
@@ -114,6 +114,12 @@ def _whole_call(step: Step, setting: Setting) -> Call:
 
 
 def _export(step: Step, call: Call, place: torch.device, symbols: Sequence[Hashable] = ()) -> Exported:
+    structure, tensors, _ = flatten(call)
+    # A static cache notes its device, and one that was filled on `meta` stands for one in this place.
+    placed = with_constants(
+        structure, lambda v: place if isinstance(v, torch.device) and v.type == "meta" else v
+    )
+    call = build(placed, tensors)[0]
     with torch.inference_mode(False), torch.set_grad_enabled(step.train):
         return export(
             step.model, *call, autocast=step.autocast, device=place, root_hooks=False, symbols=symbols
