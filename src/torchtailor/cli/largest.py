@@ -95,13 +95,16 @@ def largest_plan(
         return StepOptions(**{**vars(options), name: size})
 
     failures: dict[int, TailorError] = {}
+    shares: list[float | None] = []
 
     def demand_of(size: int) -> float | None:
         """Infinite for a size that does not run, as one beyond the model's last position."""
         tell(f"Trying --{name} {size}.")
         try:
             with contextlib.redirect_stderr(io.StringIO()), sized(size).step() as step:
-                return step.run(least_share, **keywords)
+                # Once a size has needed a search, the next are near the limit, and their shares place it.
+                shares.append(step.run(least_share, may_forecast=not any(shares), **keywords))
+                return shares[-1]
         except (TraceError, InputError) as error:
             failures[size] = error
             return math.inf

@@ -23,12 +23,14 @@ def least_share(
     loss_only: bool,
     offload: str | None,
     offload_budget: int | str | None,
+    may_forecast: bool,
     state: object = None,
     **options: Any,
 ) -> float | None:
     """Return what the smallest plan needs, as a share of the budget; `None` if the step fits as it is.
 
-    It takes `fit`'s arguments. A forecast would be quicker, but can be twice the true minimum.
+    It takes `fit`'s arguments. With `may_forecast`, it is also `None` if a plan is forecast to fit. That is
+    much quicker, but a forecast that fails proves nothing: it can be twice the true minimum.
     """
     job = Job.of(step_of(model, args, kwargs, state=state, **options))
     step, allowed = job.step, requested(offload, offload_budget, job.step)
@@ -45,4 +47,6 @@ def least_share(
             short = reserved / (capacity.total - capacity.context) if reserved and capacity else 0
             return max(found.needed / limit, short if short > 1 else 0)
 
-        return None if share(plain) <= 1 else share(planner.search(None))
+        if share(plain) <= 1 or (may_forecast and planner.forecast(limit).peak <= limit):
+            return None
+        return share(planner.search(None))
