@@ -282,13 +282,14 @@ class Recorder:
 
     def _use(self, call: Call, inputs: list[Tensor]) -> None:
         """Note the inputs in a frame that no failing op's traceback has: a ghost's storage has no `repr`."""
+        written = None
         for storage in _storages(inputs):
             block = self.ledger.use(storage)
             if block.kind == "parameters" and not (traits := traits_of(call.op)).is_view:
-                written = (t for position in traits.written for t in tensors_in(call[position]))
-                is_written = bool(traits.written) and storage in _storages(list(written))
+                if written is None:  # once, since an optimizer's op has every weight
+                    written = set(_storages(tensors_in([call[position] for position in traits.written])))
                 use = self.weight_uses[storage_key(storage)]
-                use.note(*self._site, len(self.ops), is_written=is_written, is_here=block.is_alive)
+                use.note(*self._site, len(self.ops), is_written=storage in written, is_here=block.is_alive)
 
     def _allocate(self, call: Call, kind: Kind, scope: Scope) -> None:
         for storage in _storages(tensors_in(call.result)):
