@@ -93,8 +93,10 @@ def _expire(objects: list[Any]) -> list[weakref.ref[Tensor]]:
     ghosts = list(filter(values.lacks_data, tensors))
     for ghost in ghosts:
         on_meta = torch.empty((0,) if ghost.is_nested else ghost.shape, dtype=ghost.dtype, device="meta")
+        shell: Any = wrapper_like(on_meta, Expired)
+        shell.on_meta = on_meta  # it takes the ghost's contents, and lives on if C++ holds those
         try:
-            become(ghost, wrapper_like(on_meta, Expired))
+            become(ghost, shell)
         except RuntimeError:
             become_empty(ghost, _Emptied)
         ghost.on_meta = on_meta
