@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 import torchtailor as tt
 from support.parallel import by_hand, fake_world, llama, rank_peak, tokens
 from support.ranks import run_on_ranks
+from support.standard import job_of, plan_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(FSDP2-wrapped|deprecated)")
 TRAIN = {"train": True, "optimizer": "adamw"}
@@ -228,6 +229,20 @@ def test_the_steps_own_collectives_are_priced_and_counts_are_known():
     assert traffic(profile) == {"all-reduce": (1, 8), "all-gather": (1, 32 * 32 * 4)}
 
 
+@pytest.mark.parametrize("parallel", ["ddp=2", "tp=2"])
+def test_a_function_may_average_its_loss_over_the_ranks(parallel):
+    model = stack(2, 8)
+
+    def step(x):
+        loss = model(x).sum()
+        loss.backward()
+        dist.all_reduce(loss.detach(), dist.ReduceOp.AVG)
+
+    own = tt.estimate(step, rows(4, 8), state={"model": model}, train=True, parallel=parallel)
+    plain = tt.estimate(model, rows(4, 8), train=True, parallel=parallel)
+    assert traffic(own)["all-reduce"][1] == traffic(plain)["all-reduce"][1] + 4
+
+
 def test_unused_weights_scalars_and_shared_weights():
     class Odd(nn.Module):
         def __init__(self):
@@ -281,6 +296,56 @@ def test_bad_layouts(parallel, words):
     assert not dist.is_initialized()
 
 
+def test_generate_ends_when_every_rank_says_that_it_has():
+    pytest.importorskip("transformers")
+    model, ids = llama(1, 32).eval(), tokens(1, 4)["input_ids"]
+
+    def generate(ids):
+        return model.generate(ids, max_new_tokens=3, synced_gpus=True)
+
+    profile = tt.estimate(generate, ids, state={"model": model}, parallel="fsdp=2")
+    assert traffic(profile)["all-reduce"] == (4, 16)
+
+
+def test_batch_norms_weights_keep_the_dtype_of_its_statistics():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8))
+    profile = tt.estimate(model, torch.ones(4, 8), **TRAIN, autocast=torch.bfloat16, parallel="zero2=2")
+    assert traffic(profile)["all-gather"] == (2, 2 * 64 + 4 * 16)
+
+
+def test_a_weight_that_a_tp_plan_leaves_among_cut_layers_keeps_them_whole():
+    pytest.importorskip("transformers")
+    model, inputs = job_of("phi")
+    styles = plan_for("tp=2", model, inputs).styles
+    assert "model.layers.0.mlp.fc1" in styles and not any("self_attn" in name for name in styles)
+
+
+class Attention(nn.ModuleList):
+    def forward(self, x):
+        heads = (layer(x).unflatten(-1, (4, -1)).transpose(1, 2) for layer in list(self)[:3])
+        return self[3](nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("device", ["cpu", "a100"])
+def test_attention_without_a_tp_plan_is_cut_by_heads(device):
+    model, x = Attention(nn.Linear(64, 64) for _ in range(4)), torch.ones(2, 16, 64)
+    whole, cut = (tt.estimate(model, x, train=True, device=device, parallel=each) for each in (None, "tp=2"))
+    assert 2 * cut.macs.total == whole.macs.total and traffic(cut) == {"all-reduce": (1, x.nbytes)}
+
+
+def test_what_cannot_run_names_its_remedy():
+    transformers = pytest.importorskip("transformers")
+    with pytest.raises(tt.TailorError, match="torchao"):
+        tt.estimate(stack(2, 8), rows(4, 8), train=True, optimizer=transformers.Adafactor, parallel="fsdp=2")
+    strided = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+    with pytest.raises(tt.TailorError, match="channels_last"):
+        tt.estimate(strided, torch.ones(1, 4, 8, 8), parallel="fsdp=2")
+    with pytest.raises(tt.TailorError, match="sparse=False"):
+        tt.estimate(nn.Embedding(9, 8, sparse=True), torch.arange(4), train=True, parallel="ddp=2")
+    with pytest.raises(tt.TailorError, match="parallel="):
+        tt.estimate(stack(), rows(4), links={"node_size": 4})
+
+
 @pytest.mark.parametrize("parallel", ["ddp=4", "fsdp=4"])
 def test_a_trainer(parallel, tmp_path):
     from support import trainers
@@ -293,3 +358,23 @@ def test_a_trainer(parallel, tmp_path):
     assert profile.memory.optimizer == pytest.approx(
         alone.memory.optimizer / (4 if "fsdp" in parallel else 1), rel=0.05
     )
+
+
+def test_a_trainer_under_fsdp_is_as_accelerate_prepares_it(tmp_path):
+    from support import trainers
+
+    def estimate(**settings):
+        model = trainers.llama(6, hidden_size=256, intermediate_size=1024).bfloat16()
+        settings |= {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 1, "bf16": True}
+        profile = tt.estimate(trainers.plain(tmp_path, model, **settings), device="a100", parallel="fsdp=16")
+        assert model.dtype == torch.bfloat16
+        return profile
+
+    usual = estimate()
+    synced = estimate(accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": True}})
+    in_16_bits = 2 * usual.params
+    assert traffic(usual)["reduce-scatter"] == (7, pytest.approx(in_16_bits, rel=0.01))
+    assert traffic(synced)["reduce-scatter"] == (21, pytest.approx(3 * in_16_bits, rel=0.01))
+    assert usual.memory.optimizer == pytest.approx(4 * in_16_bits / 16, rel=0.05)
+    # All gradients stay whole, in place of their float32 shards and those of two layers on their way.
+    assert 1 - 2 / 16 - 2 / 6 < (usual.memory.peak - synced.memory.peak) / in_16_bits < 1

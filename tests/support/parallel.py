@@ -16,6 +16,7 @@ from support.allocator import allocations, default_loss, storage_bytes, tensors_
 from support.ranks import from_all
 
 _MOST_TRIES = 20
+_BLOCKS = ("DecoderLayer", "GPT2Block", "ViTEmbeddings", "ViTLayer", "BasicBlock")
 
 
 def llama(layers=3, width=256, heads=4, **settings):
@@ -38,7 +39,7 @@ def tokens(rows=2, length=64):
 
 
 def by_hand(model, parallel, autocast=None, **ddp_options):
-    """Wrap a Llama as torch's tutorials do."""
+    """Wrap a model as torch's tutorials do. Tensor parallelism takes a Llama."""
     degrees = {name: int(size) for name, size in (part.split("=") for part in parallel.split(","))}
     if degrees.keys() == {"ddp"}:
         model = DistributedDataParallel(model, **ddp_options)
@@ -46,7 +47,7 @@ def by_hand(model, parallel, autocast=None, **ddp_options):
             model.register_comm_hook(None, noop_hook)
         return model
     mesh = init_device_mesh("cpu", tuple(degrees.values()), mesh_dim_names=tuple(degrees))
-    blocks = [module for module in model.modules() if type(module).__name__ == "LlamaDecoderLayer"]
+    blocks = [module for module in model.modules() if type(module).__name__.endswith(_BLOCKS)]
     if "tp" in degrees:
         styles = {f"*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
         styles |= {f"*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
@@ -89,11 +90,12 @@ def rank_peak(build, make_inputs, *, train=True, optimizer=torch.optim.AdamW, ac
     if is_ddp:
         held += sum(bucket.buffer().nbytes for bucket in model.reducer._get_zeros_like_grad_buckets())
     # At times one of gloo's threads is the last to hold a buffer, and the profiler does not see it freed.
-    peaks = []
+    peaks, has_seen_all = [], False
     while len(peaks) < _MOST_TRIES:
         levels = list(itertools.accumulate(allocations(step), initial=0))
         peaks.append(max(levels))
-        if dist.get_backend() == "fake" or all(from_all(not levels[-1] and len(peaks) > 1)):
+        has_seen_all |= not levels[-1]
+        if dist.get_backend() == "fake" or all(from_all(has_seen_all and len(peaks) > 1)):
             break
     return held + min(peaks)
 

@@ -1,9 +1,10 @@
 """Process groups without processes, and the insides of DDP and FSDP2."""
 
 import contextlib
+import functools
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from torch import _C, Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from torchtailor._torch import storage
-from torchtailor._torch.patching import replaced
+from torchtailor._torch.dispatch import unintercepted
+from torchtailor._torch.patching import patched, replaced
 
 _CPU = torch.device("cpu")
 FSDP_STATE = {
@@ -128,14 +129,18 @@ def elementwise_on_shards() -> Iterator[None]:
                 return op(*args, **kwargs)
             finally:
                 handlers[op] = run
-        local = tree_map_only(dtensor, lambda tensor: tensor._local_tensor, (args, kwargs))
-        results = op(*local[0], **local[1])
+        results = op(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
         if isinstance(results, Tensor):
             return dtensor(results, args[0]._spec, requires_grad=False)
         return results and [
             dtensor(result, like._spec, requires_grad=False)
             for result, like in zip(results, args[0], strict=True)
         ]
+
+    def local(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(local, argument))
+        return argument._local_tensor if isinstance(argument, dtensor) else argument
 
     def tensors_of(argument: Any) -> Sequence[Any]:
         return argument if isinstance(argument, (list, tuple)) else [argument]
@@ -149,6 +154,41 @@ def elementwise_on_shards() -> Iterator[None]:
     finally:
         for op in ours:
             del handlers[op]
+
+
+@functools.cache
+def shard_cpu_attention_by_heads() -> None:
+    """Give DTensor the rule that it has for CUDA's attention. It would search for minutes to find one."""
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.experimental import register_sharding
+
+    def rule(results: int, *args: Any, attn_mask: Any = None, scale: Any = None) -> list[Any]:
+        specs = [arg for arg in args if hasattr(arg, "mesh")]
+        is_even = all(spec.shape[1] % spec.mesh.size() == 0 for spec in specs)
+        masks = [] if attn_mask is None else [attn_mask]
+        return [
+            ([place] * results, [place if hasattr(arg, "mesh") else None for arg in (*args, *masks)])
+            for place in (Replicate(), *[Shard(1)] * (is_even and not masks))
+        ]
+
+    aten = torch.ops.aten
+    register_sharding(aten._scaled_dot_product_flash_attention_for_cpu.default)(functools.partial(rule, 2))
+    register_sharding(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)(
+        functools.partial(rule, 3)
+    )
+
+
+def placements_worked_out_unseen() -> contextlib.AbstractContextManager[None]:
+    """For an op without a rule, DTensor tries its decomposition on `meta`, which is no part of the step."""
+    module = sys.modules.get("torch.distributed.tensor._decompositions")
+    if module is None:
+        return contextlib.nullcontext()
+
+    def unseen(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with unintercepted():
+            return proceed(*args, **kwargs)
+
+    return patched(module.DecompShardingStrategy, "propagate_strategy", unseen)
 
 
 def fsdp_holders(model: nn.Module) -> list[Any]:
@@ -168,14 +208,21 @@ def _fsdp_states(model: nn.Module) -> list[Any]:
     return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
 
 
-def sharding_for_rank_0() -> contextlib.AbstractContextManager[None]:
-    """`fully_shard` makes a view of every rank's piece of a weight, and uses only its own and the first."""
+@contextlib.contextmanager
+def sharding_for_rank_0() -> Iterator[None]:
+    """Spare `fully_shard` what it does for each weight: a view of every rank's piece, and a new mesh."""
 
     def first_pieces(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
         return [tensor.narrow(dim, 0, -(-tensor.shape[dim] // num_chunks))] * num_chunks
 
     module = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param"]
-    return replaced(module, "_chunk_with_empty", first_pieces)
+    concatenate = DeviceMesh._concatenate
+    joined = functools.cache(lambda *meshes: concatenate(list(meshes)))
+    with (
+        replaced(module, "_chunk_with_empty", first_pieces),
+        replaced(DeviceMesh, "_concatenate", staticmethod(lambda meshes: joined(*meshes))),
+    ):
+        yield
 
 
 def forget_fsdp(module: nn.Module) -> None:

@@ -98,6 +98,8 @@ def _trace(step: Step, parallel: object, links: Mapping[str, Any] | None) -> Tra
     degrees = Degrees() if parallel is None else Degrees.parse(parallel)
     has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     if degrees.world == 1 and not has_group:
+        if links is not None and parallel is None:
+            raise InputError('links are between devices. Say how many there are, as in parallel="fsdp=8".')
         return trace_step(step)
     if not torch.distributed.is_available():
         raise InputError("parallel= needs a build of torch that has torch.distributed.")

@@ -336,7 +336,7 @@ class _GhostStep(Engine):
 
     def micro_batches(self, count: int) -> Iterator[None]:
         """Run two at most. All but the first find gradients in place, so the second stands for the rest."""
-        apart = int(count > 1 and self._rank.has_ddp)  # only the last sends its gradients, so it runs too
+        apart = int(count > 1 and self._rank.defers_gradients)  # the last then differs, so it runs too
         with self._rank.unsynchronised() if apart else contextlib.nullcontext():
             yield
             saved = self._saved

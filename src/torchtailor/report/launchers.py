@@ -53,6 +53,9 @@ def _accelerate(plan: StandardRecord) -> Settings:
         values["parallelism_config"] = {f"parallelism_config_{key}_size": size for key, size in sizes.items()}
     notes = {
         f"Each replica takes batches of {plan.micro_batch}, and accumulates {plan.accumulate}.": step.train,
+        "On each node, also pass --machine_rank, --main_process_ip and --main_process_port.": (
+            values["num_machines"] > 1
+        ),
         _SWITCH_ON: recomputes and not (is_sharded and plan.job.checkpointing == "blocks"),
         "Set sync_each_batch=True in GradientAccumulationPlugin, or each rank keeps whole gradients.": (
             is_sharded and plan.accumulate > 1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchtailor._torch.distributed import group_of, is_sum
 from torchtailor._torch.storage import zeroed_storage
+from torchtailor.errors import TraceError
 from torchtailor.ops.call import Call, tensors_in
 from torchtailor.ops.traits import traits_of
 from torchtailor.trace import values
@@ -23,6 +24,10 @@ def exchanged(call: Call) -> Any:
     kind = traits_of(call.op).exchange
     if kind == "wait":
         return call[0]
+    if any(tensor.is_sparse for tensor in call.inputs):
+        raise TraceError(
+            "the size of a sparse gradient's sum depends on the other ranks' values. Use sparse=False"
+        )
     if call.op.namespace == "c10d":
         filled = call[0]
         sent = next((each for each in call.args[1:2] if tensors_in(each)), filled)
@@ -31,16 +36,18 @@ def exchanged(call: Call) -> Any:
     sources, targets = tensors_in(sent), tensors_in(filled)
     if kind == "broadcast" and filled is sent and "recv" not in str(call.op):
         return filled
-    # Counts and flags are worth knowing, since Python reads them. Packed weights are bytes.
-    is_count = all(
-        values.contents(t).present and not t.is_floating_point() and t.itemsize > 1 for t in sources
-    )
-    if is_count and kind in ("all-reduce", "all-gather") and len(sources) == 1:
+    if kind in ("all-reduce", "all-gather") and len(sources) == 1 and _is_count(sources[0]):
         _fill_counts(call, sources[0], targets)
     else:
         for target in targets:
             values.overwrite(target, None)
     return filled
+
+
+def _is_count(tensor: Tensor) -> bool:
+    """Counts and flags are worth knowing, since Python reads them. Packed weights are bytes."""
+    is_integral = not tensor.is_floating_point() and tensor.itemsize > 1
+    return values.contents(tensor).present and (is_integral or not tensor.dim())
 
 
 def _result_like(call: Call) -> Any:

@@ -50,6 +50,7 @@ class Rank(Alone):
         stand_ins.add([vars(holder) for holder in holders])
         distributed.restart_fsdp(model)
         self.has_ddp = bool(self._wrappers or world.replicated)
+        self.defers_gradients = self.has_ddp or world.defers_gradients
         self.has_hooks = self.has_ddp or bool(holders)
         self._has_streams = bool(holders) and recorder.device.backend == "cuda"
         for module in model.modules():
@@ -66,6 +67,7 @@ class Rank(Alone):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._collectives.booked())
             stack.enter_context(distributed.elementwise_on_shards())
+            stack.enter_context(distributed.placements_worked_out_unseen())
             if self._has_streams:
                 stack.enter_context(self._collectives.with_cuda_streams())
             if self.has_ddp:
@@ -96,4 +98,8 @@ class Rank(Alone):
         with contextlib.ExitStack() as stack:
             for wrapper in self._wrappers:
                 stack.enter_context(wrapper.no_sync())
+            for module in self._model.modules() if self._world and self._world.defers_gradients else ():
+                if set_sync := getattr(type(module), "set_requires_gradient_sync", None):
+                    set_sync(module, False, recurse=False)
+                    stack.callback(set_sync, module, True, recurse=False)
             yield

@@ -16,12 +16,16 @@ class World:
     parallel: str | None = None
     replicated: Mapping[str, Any] = field(default_factory=dict)
     """The modules that the trace is to put under DDP itself, each with its process group."""
+    defers_gradients: bool = False
+    """Whether FSDP too sends gradients only after the last micro-batch."""
 
 
 class Alone:
     """A process without a process group. `Rank` overrides what a trace does differently in one."""
 
     has_ddp = False
+    defers_gradients = False
+    """Whether only the last micro-batch sends its gradients."""
     has_hooks = False
     """Whether backward runs code that no graph shows, so that no layer's record can stand for another's."""
 

@@ -1,13 +1,14 @@
 """Hands a model to `parallelize_module` and `fully_shard`. An estimate and a real job run this same code."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from torchtailor.errors import InputError
 from torchtailor.profiling.parallel.tensor_parallel import cut_layers, replicate_the_rest
 from torchtailor.records.parallel import Degrees
 
@@ -35,8 +36,13 @@ def distribute(
     mesh: DeviceMesh,
     styles: Mapping[str, str],
     gathered: torch.dtype | None,
+    reduced: torch.dtype | None = None,
+    whole: Collection[nn.Parameter] = (),
 ) -> None:
-    """Shard a model in place. Plain DDP is left to the caller, since it is a wrapper."""
+    """Shard a model in place. Plain DDP is left to the caller, since it is a wrapper.
+
+    FSDP gathers weights and reduces gradients in these dtypes, or else in the weights' own.
+    """
     names = mesh.mesh_dim_names or ()
     if degrees.tp > 1:
         cut_layers(model, styles, mesh[names[-1]])
@@ -44,16 +50,30 @@ def distribute(
         replicate_the_rest(model, mesh)
     if not uses_fsdp(degrees):
         return
+    for name, weight in model.named_parameters():
+        if not weight.is_contiguous():
+            raise InputError(
+                f"FSDP cannot shard {name!r}, which is not contiguous. If the model is in channels_last, "
+                "convert only its inputs, or use ddp."
+            )
     data_mesh = mesh[names[:-1] if degrees.tp > 1 else names]
-    scalars = {weight for weight in model.parameters() if not weight.dim()}  # FSDP has nothing to cut there
-    for unit in (*_units(model), model):
+    ignored = {*whole, *(weight for weight in model.parameters() if not weight.dim())}  # a scalar has no rows
+    # Batch norm's kernels take weights only in the dtype of its statistics, which are not gathered.
+    exact = list(filter(_has_statistics, model.modules())) if gathered else []
+    for unit in dict.fromkeys((*exact, *_units(model), model)):
         trained = (weight.dtype for weight in unit.parameters() if weight.requires_grad)
-        policy = MixedPrecisionPolicy(gathered, next(trained, None)) if gathered else MixedPrecisionPolicy()
+        is_cast = gathered and unit not in exact
+        policy = MixedPrecisionPolicy(*(gathered, reduced or next(trained, None)) if is_cast else ())
         # By default the root stays gathered, since backward needs it first.
         reshards = None if degrees.fsdp > 1 else False
         fully_shard(
-            unit, mesh=data_mesh, reshard_after_forward=reshards, mp_policy=policy, ignored_params=scalars
+            unit, mesh=data_mesh, reshard_after_forward=reshards, mp_policy=policy, ignored_params=ignored
         )
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    has_weights = next(module.parameters(recurse=False), None) is not None
+    return has_weights and isinstance(getattr(module, "running_mean", None), torch.Tensor)
 
 
 def blocks_of(model: nn.Module) -> list[str]:

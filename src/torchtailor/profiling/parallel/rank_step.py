@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -17,12 +18,13 @@ from torchtailor._torch.distributed import (
     imagined_mesh,
     sharding_for_rank_0,
 )
-from torchtailor.errors import InputError, TraceError
+from torchtailor.errors import InputError, TailorError, TraceError
 from torchtailor.hardware.links import Network
 from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.isolation import isolated
 from torchtailor.profiling.parallel.engines import distribute, mesh_sizes, uses_ddp, uses_fsdp
 from torchtailor.profiling.parallel.tensor_parallel import candidate_plans
+from torchtailor.profiling.parallel.trainer_fsdp import FsdpSettings, prepared_as_trainer
 from torchtailor.profiling.parallel.weightless import unpacked_for_fsdp, weightless
 from torchtailor.profiling.step import Step
 from torchtailor.profiling.summary import Trace, describe_modules
@@ -54,7 +56,7 @@ def trace_rank(step: Step, degrees: Degrees, network: Network) -> tuple[Trace, d
     """Return the trace of the first rank, which is the fullest, and the plan of its tensor parallelism."""
     if degrees.tp == 1:
         return trace_under(step, degrees, network, {}), {}
-    parts = candidate_plans(step, degrees.tp)
+    parts = candidate_plans(step, degrees.tp, functools.partial(_trace_whole, degrees))
     alike: dict[str, dict[str, str]] = defaultdict(dict)
     for part in parts:
         alike[any_layer(next(iter(part)))] |= part
@@ -76,17 +78,25 @@ def trace_under(step: Step, degrees: Degrees, network: Network, styles: Mapping[
     """`styles` is the plan of tensor parallelism."""
     checks.data_parallel()
     require_unwrapped(step.model)
-    roots = _called_modules(step) if step.is_function else [""]
+    roots = _called_modules(_trace_whole(degrees, step)) if step.is_function else [""]
     with isolated(), imagined_mesh(mesh_sizes(degrees)) as mesh, weightless(step) as (own, adopt):
         assumptions = unpacked_for_fsdp(own.model) if uses_fsdp(degrees) else ()
+        fsdp = prepared_as_trainer(own) if uses_fsdp(degrees) else FsdpSettings()
         replicated = {}
         for root in roots:
             module, prefix = own.model.get_submodule(root), f"{root}.".removeprefix(".")
             inner = {
                 name.removeprefix(prefix): style for name, style in styles.items() if name.startswith(prefix)
             }
-            with elementwise_on_shards(), sharding_for_rank_0():
-                distribute(module, degrees, mesh, inner, step.autocast)
+            try:
+                with elementwise_on_shards(), sharding_for_rank_0():
+                    distribute(module, degrees, mesh, inner, step.autocast, fsdp.reduced, fsdp.whole)
+            except (RuntimeError, ValueError, AssertionError) as error:
+                if isinstance(error, TailorError):
+                    raise
+                raise InputError(
+                    f"torch cannot shard {type(module).__name__} as {degrees}: {error}"
+                ) from error
             if (
                 uses_ddp(degrees)
                 and step.train
@@ -94,10 +104,19 @@ def trace_under(step: Step, degrees: Degrees, network: Network, styles: Mapping[
             ):
                 replicated[root] = mesh.get_group()
         adopt()
-        trace = trace_step(dataclasses.replace(own, world=World(network, str(degrees), replicated)))
+        world = World(network, str(degrees), replicated, fsdp.defers_gradients)
+        try:
+            trace = trace_step(dataclasses.replace(own, world=world))
+        except TraceError as error:
+            if "in the optimizer" not in str(error) or "DTensor" not in str(error):
+                raise
+            raise InputError(
+                f"This optimizer cannot update the sharded weights (DTensors) of {degrees}, so the job "
+                "would fail too. Use one of torch.optim or torchao.optim, or ddp alone."
+            ) from error
     trace.step = dataclasses.replace(trace.step, model=type(step.model).__name__)
     trace.modules = describe_modules(step.model)
-    trace.assumptions += assumptions
+    trace.assumptions += [*assumptions, *fsdp.assumptions]
     cut = sum(trace.modules[name].params for name in styles if name in trace.modules)
     if degrees.tp > 1 and (share := 1 - cut / max(trace.modules[""].params, 1)) > _NOTABLY_WHOLE:
         trace.assumptions.append(
@@ -116,9 +135,15 @@ def require_unwrapped(model: nn.Module) -> None:
         )
 
 
-def _called_modules(step: Step) -> list[str]:
+def _trace_whole(degrees: Degrees, step: Step) -> Trace:
+    """Trace the model as it is. The step may have collectives of its own, so the other ranks exist."""
+    with isolated(), imagined_mesh(mesh_sizes(degrees)):
+        return trace_step(step)
+
+
+def _called_modules(trace: Trace) -> list[str]:
     """Return the outermost modules with weights that a function calls, each of which its user would wrap."""
-    trace, found = trace_step(step), list[str]()
+    found = list[str]()
     for name, facts in trace.modules.items():
         if (
             name

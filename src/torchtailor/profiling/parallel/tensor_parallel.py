@@ -18,8 +18,8 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from torchtailor._torch.distributed import shard_cpu_attention_by_heads
 from torchtailor.errors import InputError
-from torchtailor.profiling.ghost_step import trace_step
 from torchtailor.profiling.step import Step
 from torchtailor.state.quantized import packed_in
 from torchtailor.state.replicas import replicate
@@ -42,6 +42,7 @@ _HEADS = ("num_key_value_heads", "num_attention_heads")
 
 def cut_layers(model: nn.Module, styles: Mapping[str, str], mesh: DeviceMesh) -> None:
     """Run `parallelize_module`, which unties weights, and tie them again."""
+    shard_cpu_attention_by_heads()
     holders: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
@@ -85,14 +86,15 @@ def read_through(module: nn.Module, readers: Mapping[str, Callable[[nn.Module], 
         module.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__, **properties})
 
 
-def candidate_plans(step: Step, ranks: int) -> list[dict[str, str]]:
+def candidate_plans(step: Step, ranks: int, trace: Callable[[Step], object]) -> list[dict[str, str]]:
     """Return the parts of a plan, each of which can be applied without the others."""
     model = step.model
-    styles = _declared(model, ranks) or _inferred(step)
+    styles = _declared(model, ranks) or _inferred(step, trace)
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for name, style in styles.items():
         parts[name.rpartition(".")[0]][name] = style
-    usable = [found for part in parts.values() if (found := _on_plain_layers(model, part, ranks))]
+    complete = (part for parent, part in parts.items() if _names_all_weights(model, parent, part))
+    usable = [found for part in complete if (found := _on_plain_layers(model, part, ranks))]
     usable = _with_ties_kept(model, usable)
     if not usable:
         raise InputError(
@@ -100,6 +102,18 @@ def candidate_plans(step: Step, ranks: int) -> list[dict[str, str]]:
             f"with a tp_plan, or pairs of nn.Linear whose inner width {ranks} divides. Use fsdp, or tt.shard."
         )
     return usable
+
+
+def _names_all_weights(model: nn.Module, parent: str, part: Mapping[str, str]) -> bool:
+    """Whether no other trained weight can meet a rank's own columns, as a norm of each head does.
+
+    Such a weight would get only that rank's part of its gradient, and nothing would fail.
+    """
+    weights = model.get_submodule(parent).named_parameters(parent)
+    named = tuple(f"{name}." for name in part)
+    return "colwise" not in part.values() or all(
+        name.startswith(named) or not weight.requires_grad for name, weight in weights
+    )
 
 
 def _declared(model: nn.Module, ranks: int) -> dict[str, str]:
@@ -120,7 +134,7 @@ def _declared(model: nn.Module, ranks: int) -> dict[str, str]:
     return styles
 
 
-def _inferred(step: Step) -> dict[str, str]:
+def _inferred(step: Step, trace: Callable[[Step], object]) -> dict[str, str]:
     """Within a module, layers that read one tensor are cut by columns, and the one after them by rows."""
     model = replicate(step.model)
     calls: dict[str, list[tuple[str, Any]]] = defaultdict(list)
@@ -139,7 +153,7 @@ def _inferred(step: Step) -> dict[str, str]:
         calls.clear()
 
     model.register_forward_hook(pair_up)
-    trace_step(dataclasses.replace(step, model=model, accumulate=1, optimizer=None))
+    trace(dataclasses.replace(step, model=model, accumulate=1, optimizer=None))
     roles: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for group in groups:
         for name in group:

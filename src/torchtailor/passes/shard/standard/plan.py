@@ -31,7 +31,7 @@ from torchtailor.passes.shard.standard.running import UNDO, hand_over
 from torchtailor.passes.shard.standard.search import LayoutSearch, some_rows
 from torchtailor.passes.shard.standard.verification import verify_layout
 from torchtailor.passes.shard.weights import Offer
-from torchtailor.profiling.parallel.engines import blocks_of, mesh_sizes
+from torchtailor.profiling.parallel.engines import blocks_of, mesh_sizes, uses_fsdp
 from torchtailor.profiling.parallel.rank_step import require_unwrapped
 from torchtailor.profiling.step import Loss, OptimizerFactory, Step
 from torchtailor.profiling.summary import summarise
@@ -161,13 +161,15 @@ def plan_standard(step: Step, mesh: tuple[int, ...], budget: object, network: Ne
     search = LayoutSearch(step, network, limit_of(budget, step), is_device_limit=budget is None)
     found = search.run(mesh)
     best = found.ranking[0]
+    degrees = Degrees.parse(best.job.parallel)
     args, kwargs = some_rows((step.args, step.kwargs), 0, best.job.micro_batch)
     terms = terms_of(replace(step, args=args, kwargs=kwargs), found.budget, best.figures.needed)
     parts = f"{best.job.splits} micro-batches of " * (best.job.splits > 1)
     conditions = {
         f"Each rank runs on {step.device.name}.": True,
         f"Each replica passes its own share of the batch: {parts}{best.job.micro_batch} of its rows.": True,
-        "The ranks of a tensor-parallel group pass the same rows.": Degrees.parse(best.job.parallel).tp > 1,
+        "The ranks of a tensor-parallel group pass the same rows.": degrees.tp > 1,
+        "FSDP casts floating-point inputs to autocast's dtype.": uses_fsdp(degrees) and step.autocast,
         "Only the loss is held during backward.": step.train,
     }
     return StandardPlan(

@@ -20,12 +20,12 @@ from torchtailor.passes.shard.layout import Rank
 from torchtailor.passes.shard.loading import load_checkpoint
 from torchtailor.passes.shard.problem import Dims
 from torchtailor.passes.shard.quantized import whole_tensors
+from torchtailor.passes.shard.standard.lockstep import Lockstep
 from torchtailor.passes.shard.standard.recomputing import recompute
 from torchtailor.passes.shard.weights import broadcast, slices_of, take_tensors, whole_copy
 from torchtailor.profiling.parallel.engines import distribute, uses_ddp, uses_fsdp
 from torchtailor.records.files import StrPath
 from torchtailor.records.parallel import StandardRecord
-from torchtailor.runtime.settings import dropout_rates
 from torchtailor.state.snapshot import Snapshot
 from torchtailor.state.structure import flatten
 
@@ -106,8 +106,8 @@ def _fill(weight: Any, source: Tensor, whole: Tensor | None, pieces: Pieces) -> 
 def _finished(plan: StandardRecord, model: nn.Module, mesh: DeviceMesh, inplace: bool) -> nn.Module:
     degrees, step = plan.degrees, plan.after.step
     model.register_forward_pre_hook(_SizeWarning(plan), with_kwargs=True)
-    if degrees.tp > 1 and dropout_rates(model):
-        _share_seed(mesh)
+    if degrees.tp > 1:
+        model.register_forward_pre_hook(Lockstep(mesh), with_kwargs=True, prepend=True)
     if uses_fsdp(degrees):
         groups = [mesh.get_group(name) for name in mesh.mesh_dim_names or () if name != "tp"]
         for weight in model.parameters():
@@ -121,13 +121,6 @@ def _finished(plan: StandardRecord, model: nn.Module, mesh: DeviceMesh, inplace:
         )
     vars(model)["no_sync"] = hook_ddp(model, mesh.get_group(), finds_unused=plan.finds_unused).no_sync
     return model
-
-
-def _share_seed(mesh: DeviceMesh) -> None:
-    """The ranks of a tensor-parallel group hold copies of activations, which must drop the same elements."""
-    seed = [int(torch.randint(2**62, (), device="cpu")) + dist.get_rank()]
-    dist.broadcast_object_list(seed, group=mesh.get_group("tp"), group_src=0)
-    torch.manual_seed(seed[0])
 
 
 class _Averaging:

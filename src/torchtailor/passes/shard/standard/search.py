@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -260,6 +261,7 @@ class LayoutSearch:
         return (limit := self._limit_for(degrees)) is None or needed <= limit
 
     def _costed(self, job: Job, *, whole: bool = False) -> Costed:
+        gc.collect(0)  # or each trace would search all earlier ones' objects for ghosts
         step, degrees = self._step, Degrees.parse(job.parallel)
         whole |= self._sample is step.model
         model = replicate(step.model if whole else self._sample)
