@@ -103,7 +103,7 @@ def with_fsdp1s_leak(profile, row):
     """The peak if each layer's input and its gradient stayed until the end of backward.
 
     They do under FSDP1, when a reentrant checkpoint lies around a layer with frozen weights, as in
-    transformers 4.48.
+    transformers 4.48. `fsdp1_retention.py` shows that on the real FSDP1.
     """
     if row["gpus"] == "1" or not row["lora_rank"]:
         return profile["memory"]["peak"]

@@ -3,6 +3,7 @@
     PYTHONPATH=tests python benchmarks/parallel_peaks.py [2] [4] [64]
 
 `parallel=` is the estimate of the bare model, and `wrapped` that of the model as it is wrapped by hand.
+Tensor parallelism of other models than Llama is wrapped by `plan.apply`.
 """
 
 import sys
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import torchtailor as tt
 from support.parallel import by_hand, fake_world, llama, rank_peak, tokens
 from support.ranks import run_on_ranks
+from support.standard import job_of, plan_for
 
 LAYOUTS = {
     2: ("ddp=2", "fsdp=2", "zero2=2", "tp=2"),
@@ -26,28 +28,54 @@ JOBS = {
     "checkpointed, 3 micro-batches": ((2, 64), True, {"accumulate": 3}),
     "bfloat16": ((1, 32), False, {"autocast": torch.bfloat16}),
 }
+OTHERS = ("qwen", "lora", "vit", "gpt2", "resnet")
+_WITHOUT_TP = ("gpt2", "resnet")
+
+
+def report(parallel, name, bare, wrapped, inputs, **options):
+    real = rank_peak(wrapped, lambda: inputs, **options)
+    step = {"kwargs": inputs, "train": True, "optimizer": "adamw", **options}
+    model = wrapped()  # on every rank
+    if dist.get_rank() == 0:
+        profiles = tt.estimate(bare(), parallel=parallel, **step), tt.estimate(model, **step)
+        errors = (f"{profile.memory.peak / real - 1:+10.2%}" for profile in profiles)
+        print(f"{parallel:14} {name:30} {real:12,}", *errors, flush=True)
+
+
+def compare_llama(parallel, name):
+    shape, checkpoints, options = JOBS[name]
+
+    def bare():
+        model = llama()
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        return model
+
+    def wrapped():
+        return by_hand(bare(), parallel, options.get("autocast"))
+
+    report(parallel, name, bare, wrapped, tokens(*shape), **options)
+
+
+def compare_other(parallel, name):
+    model, inputs = job_of(name)
+
+    def wrapped():
+        if "tp" in parallel:
+            return plan_for(parallel, model, inputs).apply(model)
+        return by_hand(job_of(name)[0], parallel)
+
+    report(parallel, name, lambda: model, wrapped, inputs)
 
 
 def compare(world):
     warnings.simplefilter("ignore")
     for parallel in LAYOUTS[world]:
-        for name, (shape, checkpoints, options) in JOBS.items():
-
-            def bare(checkpoints=checkpoints):
-                model = llama()
-                if checkpoints:
-                    model.gradient_checkpointing_enable()
-                return model
-
-            def wrapped(parallel=parallel, bare=bare, options=options):
-                return by_hand(bare(), parallel, options.get("autocast"))
-
-            real = rank_peak(wrapped, lambda shape=shape: tokens(*shape), **options)
-            step = {"kwargs": tokens(*shape), "train": True, "optimizer": "adamw", **options}
-            profiles = tt.estimate(bare(), parallel=parallel, **step), tt.estimate(wrapped(), **step)
-            if dist.get_rank() == 0:
-                errors = (f"{profile.memory.peak / real - 1:+10.2%}" for profile in profiles)
-                print(f"{parallel:14} {name:30} {real:12,}", *errors, flush=True)
+        for name in JOBS:
+            compare_llama(parallel, name)
+        for name in OTHERS:
+            if "tp" not in parallel or ("tp=2" in parallel and name not in _WITHOUT_TP):
+                compare_other(parallel, name)
 
 
 if __name__ == "__main__":
@@ -57,4 +85,4 @@ if __name__ == "__main__":
             with fake_world(world):
                 compare(world)
         else:
-            run_on_ranks(world, {"peaks": (compare, world)})
+            run_on_ranks(world, {"peaks": (compare, world)}, seconds=3600)

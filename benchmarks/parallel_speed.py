@@ -29,6 +29,7 @@ def timed(label, verb, model, rows, **options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    timed("fsdp=64, the first call, with its imports", tt.estimate, llama(), 1, parallel="fsdp=64")
     for parallel in ("fsdp=64", "fsdp=8", "fsdp=512", "fsdp=8,tp=8"):
         timed(parallel, tt.estimate, llama(), 1, parallel=parallel)
     for parallel in ("fsdp=64", "fsdp=8,tp=8"):
