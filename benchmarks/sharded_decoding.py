@@ -1,4 +1,4 @@
-"""A token of `generate` on two gloo ranks of one thread, beside the whole model and torch's tensor parallelism.
+"""A token of `generate` on two gloo ranks, beside the whole model and torch's tensor parallelism.
 
 Run from the repository's root, on two idle cores: python benchmarks/sharded_decoding.py
 """
@@ -52,8 +52,8 @@ def compare(width):
         share = sum(t.to_local().numel() for t in cache) / sum(t.numel() for t in cache)
         print(
             f"width {width}: {1e3 * seconds:.1f} ms a token, {1e3 * alone:.1f} ms whole "
-            f"({seconds / alone:.2f}x), {1e3 * peer:.1f} ms under parallelize_module ({seconds / peer:.2f}x); "
-            f"{share:.0%} of the cache; {planning:.1f} s in "
+            f"({seconds / alone:.2f}x), {1e3 * peer:.1f} ms under parallelize_module "
+            f"({seconds / peer:.2f}x); {share:.0%} of the cache; {planning:.1f} s in "
             f"{calls.exports.call_count} exports and {calls.searches.call_count} searches",
             flush=True,
         )
