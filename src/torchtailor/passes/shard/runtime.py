@@ -160,12 +160,13 @@ class _RankRuntime:
             train=modes.train and any(t.requires_grad for t in (*flat.tensors, *module.parameters()))
         )
         kinds = tuple((Tensor if isinstance(t, CacheTensor) else type(t), t.device) for t in flat.tensors)
-        is_own = self._is_own(module, call, flat, modes)
         sizes = None if modes.train else self._sizes_of(call, flat)
+        is_own = sizes is not None and self._is_own(module, call, flat, modes)  # only templates ask
         request = _Request(call, flat, (modes, kinds, _state(module, forward)), sizes, is_own)
         prepared = self._find(module, request)
         # One rank's guards may see a change that another's do not, such as in a global that it logs to.
         while (seed := self._agree(prepared, request)) is None or prepared is None:
+            request = request._replace(is_own=self._is_own(module, call, flat, modes))
             prepared = self._prepare(request, self._step(module, forward, call, modes))
         return prepared, seed
 
