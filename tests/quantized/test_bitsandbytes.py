@@ -10,6 +10,7 @@ from torch import nn
 import torchtailor as tt
 from support.allocator import storage_bytes
 from support.quantized import batch, gradients, llama_config, loaded, scale_bytes, whole_peak, with_lora
+from torchtailor.state.snapshot import borrowed
 
 bnb = pytest.importorskip("bitsandbytes")
 BF16 = torch.bfloat16
@@ -143,3 +144,12 @@ def test_the_loss_of_a_4_bit_model_with_lora_is_chunked():
     fitted = tt.fit(model, (), inputs, train=True, loss_only=True, budget=budget).apply(model)
     assert whole_peak(fitted, (), inputs, train=True) <= budget
     torch.testing.assert_close(gradients(fitted, inputs), gradients(model, inputs))
+
+
+def test_a_borrowed_layer_gets_its_layout_back():
+    layer, x = bnb.nn.Linear4bit(128, 256, quant_type="nf4").to("cpu"), torch.randn(4, 128)
+    expected, layer.support_avx512bf16_for_cpu = layer(x), True
+    with borrowed(layer):
+        layer.eval()(x)
+        assert layer.weight.shape == (256, 64)
+    torch.testing.assert_close(layer(x), expected)

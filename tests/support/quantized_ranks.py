@@ -18,6 +18,7 @@ def sandwich(seed=0):
 
     torch.manual_seed(seed)
     middle = bitsandbytes.nn.Linear4bit(128, 256, quant_type="nf4").to("cpu").requires_grad_(False)
+    middle.support_avx512bf16_for_cpu = False  # so that all CPUs run the same kernel
     return nn.Sequential(nn.Linear(64, 128), middle, nn.Linear(256, 64))
 
 
@@ -27,8 +28,7 @@ def between_plain_layers(mesh):
         plan = planned(model, data, None, mesh, pin={"2.weight": Shard(0)}, **step)
         assert plan.after.macs.total == plan.before.macs.total // 2
         peak = plan.verify(model, data).peak
-        # The profiler misses a gradient's release if it falls to gloo's own thread.
-        assert step or peak == pytest.approx(plan.peaks[dist.get_rank()], rel=0.05)
+        assert peak == pytest.approx(plan.peaks[dist.get_rank()], rel=0.05)
     sharded = plan.apply(model)
     assert isinstance(sharded[2].weight, DTensor) and sharded[1].weight is model[1].weight
     torch.testing.assert_close(sharded(data[:100]), model(data[:100]))

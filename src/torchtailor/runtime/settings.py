@@ -10,6 +10,7 @@ from torch import nn
 from torchtailor._torch.module_tables import own_parameters
 from torchtailor.state.settings import Place, settings_of
 
+_NO_SWITCHES = "training", "compute_type_is_set"  # bitsandbytes sets the second in a first call
 _DROPOUT_FIELDS = ("dropout", "drop_prob", "drop_path", "layerdrop", "pdrop")
 _INTEGERS = "integers="
 _MOST_IDLE_CHANGES = 2
@@ -28,7 +29,7 @@ def switches(model: nn.Module) -> Iterator[str]:
     """
     for holder in _holders(model):
         for name, value in getattr(holder, "__dict__", {}).items():
-            if value is True and name != "training" and name[0] != "_":
+            if value is True and name not in _NO_SWITCHES and name[0] != "_":
                 yield name
             elif type(value) is str and "implementation" in name:
                 yield f"{name.strip('_')}={value}"

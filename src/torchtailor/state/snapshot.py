@@ -251,10 +251,14 @@ class RunSnapshot(Snapshot):
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Undo whatever the block does to the model's attributes, flags and containers."""
     snapshot = Snapshot(model, vars(model))  # the model itself may be a holder of ours
+    # bitsandbytes lays a weight out anew for some CPUs, and notes that in an attribute, which is restored.
+    packed = [(t, t.data) for t in snapshot.tensors if hasattr(t, "quant_state")]
     try:
         yield
     finally:
         snapshot.restore()
+        for weight, data in packed:
+            weight.data = data
 
 
 @functools.cache
