@@ -142,7 +142,9 @@ def a_loop_by_hand(mesh):
             keys_and_values(cache), keys_and_values(expected.past_key_values), 1 / dist.get_world_size()
         )
     cache = sharded.generate(ids[:, :4], max_new_tokens=1, return_dict_in_generate=True).past_key_values
-    with_gradients = sharded(input_ids=ids[:, 4:5], past_key_values=cache).logits
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with_gradients = sharded(input_ids=ids[:, 4:5], past_key_values=cache).logits
+    assert any("no_grad" in str(each.message) for each in caught) == (dist.get_rank() == 0)
     torch.testing.assert_close(with_gradients, expected.logits[:, 4:5], rtol=1e-3, atol=1e-4)
 
 

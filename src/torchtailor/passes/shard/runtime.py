@@ -21,6 +21,7 @@ from torchtailor.passes.shard.cache_tensors import CacheTensor, with_cache_cut, 
 from torchtailor.passes.shard.collectives import GroupCollectives
 from torchtailor.passes.shard.copies import batch_of, require_plain
 from torchtailor.passes.shard.formulation import Optimizer
+from torchtailor.passes.shard.kv_cache import held_in_caches
 from torchtailor.passes.shard.planner import best_proposal
 from torchtailor.passes.shard.prepared import Prepared, Resizing
 from torchtailor.passes.shard.problem import Assignment, Capture, Dims, Problem, capture_as_on_a_cpu
@@ -223,6 +224,11 @@ class _RankRuntime:
 
     def _prepare(self, request: _Request, step: Step) -> Prepared:
         together(lambda: self._check(step), self._comm.groups)
+        if step.train and _has_past(request.flat):
+            self._warn(
+                "With gradients on, a sharded model gathers its KV cache and plans again for each length. "
+                "Decode under torch.no_grad()."
+            )
         args, kwargs = without_cache_values(request.call)
         step = dataclasses.replace(step, args=args, kwargs=kwargs)
         prepared = self._for_a_range(request, step) or self._for_one_call(request, step)
@@ -386,6 +392,10 @@ class _PartRuntime(_RankRuntime):
 def _is_spread(tensor: Tensor) -> bool:
     """Whether it is a DTensor, but for those of a KV cache."""
     return isinstance(tensor, DTensor) and not isinstance(tensor, CacheTensor)
+
+
+def _has_past(call: Flat) -> bool:
+    return any(call.tensors[index].ndim > 1 for index in held_in_caches(call.structure))
 
 
 def _batched(call: Call) -> Iterator[tuple[bool, Tensor]]:
