@@ -21,6 +21,10 @@ class PlanError(TailorError):
     """A plan does not suit this model or call, or failed its verification."""
 
 
+class SplitWarning(UserWarning):
+    """Code that was meant for a back end runs in PyTorch. Its results are right."""
+
+
 class BudgetError(TailorError):
     """No plan reaches the budget. `minimum` is a budget, in bytes, that succeeds."""
 

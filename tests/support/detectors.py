@@ -15,6 +15,8 @@ def detector(name, size=320):
         images = [
             nn.functional.interpolate(torch.rand(1, 3, 20, 20), size, mode="bilinear")[0] for _ in range(2)
         ]
+    if hasattr(model, "roi_heads"):
+        model.roi_heads.score_thresh = 0.02  # of a softmax over 91 classes
     # As they are made, activations fade with depth, and every box gets the same score.
     layers = [module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Linear))]
     hooks = [layer.register_forward_hook(_rescale(set())) for layer in layers]

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 import torchtailor as tt
 from support.split_graphs import separate_memory
-from torchtailor.passes.split.overrides import SplitWarning
+from torchtailor.errors import SplitWarning
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.filterwarnings("error::torchtailor.passes.split.overrides.SplitWarning")
+pytestmark = pytest.mark.filterwarnings("error::torchtailor.errors.SplitWarning")
 
 
 @pytest.fixture(autouse=True)

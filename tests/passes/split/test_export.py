@@ -14,9 +14,8 @@ from torch.testing import assert_close
 
 import torchtailor as tt
 from support.split_graphs import Function
-from torchtailor.errors import InputError
+from torchtailor.errors import InputError, SplitWarning
 from torchtailor.passes.split import deploy, onnx_runtime
-from torchtailor.passes.split.overrides import SplitWarning
 from torchtailor.records.manifest import Manifest
 
 ROOT = Path(__file__).parents[3]

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import torchtailor as tt
 from support.split_graphs import Function
+from torchtailor.errors import SplitWarning
 from torchtailor.passes.split import onnx_runtime as backend
 
 aten = torch.ops.aten
@@ -112,3 +113,25 @@ def test_a_back_end_sees_writes_that_no_version_counter_shows(write):
     with torch.no_grad():
         write(model)
     assert_close(split(x), model(x))
+
+
+def test_a_dynamic_translation_that_is_wrong_is_not_used(sessions, monkeypatch):
+    translate = backend.exported
+
+    def mistranslate(module, inputs, dims=()):
+        program = translate(module, inputs, dims)
+        for node in (
+            program.graph.find_nodes(op="call_function", target=aten.sin.default) if any(dims) else ()
+        ):
+            node.target = aten.cos.default
+        program.graph_module.recompile()
+        return program
+
+    monkeypatch.setattr(backend, "exported", mistranslate)
+    monkeypatch.setattr(backend, "_MOST_SESSIONS", 2)
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(Function(torch.sin), (torch.ones(3),), dynamic_shapes=shapes)
+    split = tt.split(program, backend="onnxruntime").apply(program)
+    assert_close(split(x := torch.randn(3)), x.sin())
+    with pytest.warns(SplitWarning, match="keep changing"):
+        assert_close(split(x := torch.randn(4)), x.sin())

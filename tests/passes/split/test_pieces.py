@@ -11,12 +11,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchtailor as tt
-from support.split_graphs import separate_memory
-from torchtailor.errors import InputError
-from torchtailor.passes.split.overrides import SplitWarning
+from support.split_graphs import Function, separate_memory
+from torchtailor.errors import InputError, SplitWarning
 
 slow = pytest.mark.skipif(not os.environ.get("TORCHTAILOR_SLOW"), reason="set TORCHTAILOR_SLOW=1")
-pytestmark = pytest.mark.filterwarnings("error::torchtailor.passes.split.overrides.SplitWarning")
+pytestmark = pytest.mark.filterwarnings("error::torchtailor.errors.SplitWarning")
 
 
 class Head(nn.Module):
@@ -192,3 +191,13 @@ def test_ssdlite_gives_the_same_detections(onnx_runtime):
     assert all(part.accelerated for part in plan.parts)
     with torch.no_grad():
         assert same_detections(plan.apply(model)(images), model(images))
+
+
+def test_a_piece_that_needs_a_graph_for_each_size_is_not_split_for_ever():
+    model, calls = Detector().eval(), []
+    model.chooser.head = nn.Sequential(nn.Linear(8, 2), Function(lambda x: x / len(x)))
+    split = tt.split(model, rows(3), backend=counting(calls), exclude=["body"]).apply(model)
+    with pytest.warns(SplitWarning, match="keep changing"):
+        for x in (torch.ones(size, 4) for size in range(4, 14)):
+            assert_close(split(x), model(x))
+    assert len(calls) == 8

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from torchtailor._torch.dynamo import example_of, is_module_state, lowered
 from torchtailor._torch.splitting import copy_of
-from torchtailor.errors import InputError, TailorError
+from torchtailor.errors import InputError, SplitWarning, TailorError
 from torchtailor.graph.effects import Effects
 from torchtailor.graph.origin import ModuleCall, Origin
 from torchtailor.ops.call import tensors_in
@@ -22,7 +22,6 @@ from torchtailor.passes.split.backends import Backend, target_for
 from torchtailor.passes.split.capture import capture
 from torchtailor.passes.split.division import Options, checked_options, divide
 from torchtailor.passes.split.module import SplitModule, share_memory
-from torchtailor.passes.split.overrides import SplitWarning
 from torchtailor.passes.split.stitching import Cut
 from torchtailor.passes.split.support import as_op
 from torchtailor.passes.split.weights import WeightWatch

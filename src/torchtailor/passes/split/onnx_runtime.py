@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from torchtailor._torch.dynamo import outside_compilation
 from torchtailor._torch.export import quiet
-from torchtailor.errors import InputError
+from torchtailor.errors import InputError, SplitWarning
 from torchtailor.passes.comparison import default_tolerance
 from torchtailor.passes.split.capture import without_autocast
 from torchtailor.passes.split.sizes import Shapes, SizeRange, dynamic_dims, shapes_of
@@ -172,6 +173,7 @@ class OnnxPart:
     def __init__(self, part: GraphModule, inputs: Sequence[Tensor]) -> None:
         self._part = part
         self._dims: Dims = list(map(dynamic_dims, part.graph.find_nodes(op="placeholder")))
+        self._is_dynamic = any(self._dims)
         self._entries = Cache[_Entry](_MOST_SESSIONS)
         self._is_idle = not part.graph.output_node().all_input_nodes
         self._needs_own: set[Shapes] = set()
@@ -182,6 +184,12 @@ class OnnxPart:
         if self._is_idle:
             return []
         entry, shapes = self._entry_for(inputs), shapes_of(inputs)
+        if entry is None:
+            message = (
+                "ONNX cannot keep a part's sizes dynamic, and they keep changing. New ones run in PyTorch."
+            )
+            warnings.warn(message, SplitWarning, stacklevel=1)
+            return list(OnCopies(self._part)(*inputs))
         if entry.compared is None:
             return entry.session(*inputs)
         is_small = any(shape[dim] == 1 for shape, own in zip(shapes, self._dims, strict=False) for dim in own)
@@ -197,7 +205,8 @@ class OnnxPart:
             self._dims = ()
         return results
 
-    def _entry_for(self, inputs: Sequence[Tensor]) -> _Entry:
+    def _entry_for(self, inputs: Sequence[Tensor]) -> _Entry | None:
+        """`None` if a part that should be dynamic has had too many sessions."""
         shapes, dtypes = shapes_of(inputs), [tensor.dtype for tensor in inputs]
         may_share = any(self._dims) and shapes not in self._needs_own and all(map(all, shapes))
 
@@ -207,6 +216,8 @@ class OnnxPart:
 
         if found := self._entries.find(suits):
             return found
+        if self._is_dynamic and len(self._entries.entries()) == _MOST_SESSIONS:
+            return None
         if may_share:
             with contextlib.suppress(Exception):  # Some ops have a translation only for known sizes.
                 if suits(made := self._add(inputs, self._dims)):

@@ -8,16 +8,12 @@ import torch
 from torch import nn
 
 from torchtailor._torch.hooks import has_global_hooks, is_hooked
-from torchtailor.errors import PlanError, TraceError
+from torchtailor.errors import PlanError, SplitWarning, TraceError
 from torchtailor.passes.split.callers import ExportedCaller, other_mode
 from torchtailor.passes.split.module import SplitModule
 from torchtailor.runtime import threads
 from torchtailor.runtime.overrides import Forward
 from torchtailor.state.watch import ModelWatch
-
-
-class SplitWarning(UserWarning):
-    """Code that was meant for a back end runs in PyTorch. Its results are right."""
 
 
 class SplitWrapper:

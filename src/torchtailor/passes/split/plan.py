@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from torch import nn
 
 from torchtailor._torch.hooks import drop_hooks
-from torchtailor.errors import InputError, PlanError
+from torchtailor.errors import InputError, PlanError, SplitWarning
 from torchtailor.passes.calls import copy_call
 from torchtailor.passes.comparison import Leaves, default_tolerance, largest_error, leaves
 from torchtailor.passes.fingerprint import require_match
@@ -22,7 +22,7 @@ from torchtailor.passes.split.capture import ModelGraph, as_module, call_for, ca
 from torchtailor.passes.split.division import untried_faults
 from torchtailor.passes.split.example import from_json
 from torchtailor.passes.split.module import SplitModule
-from torchtailor.passes.split.overrides import AroundPieces, InPlace, PieceRunner, SplitWarning, SplitWrapper
+from torchtailor.passes.split.overrides import AroundPieces, InPlace, PieceRunner, SplitWrapper
 from torchtailor.passes.split.pieces import capture_piece, module_calls
 from torchtailor.passes.split.stitching import Cut
 from torchtailor.passes.verify import Trial, verify

@@ -56,6 +56,7 @@ class Variants:
         self._changed: list[set[int]] = [set() for _ in self._shapes]
         is_worth_it = cut.is_fragment or (target is not None and target.name == onnx_runtime.NAME)
         self._may_be_dynamic = is_worth_it and not cut.writes_inputs
+        self._count = 0
         self._made = Cache[_Variant](_MOST_KEPT)
 
     def for_call(self, split: "SplitModule", model: nn.Module, call: Call) -> "SplitModule":
@@ -84,6 +85,9 @@ class Variants:
         for changed, shape, planned in zip(self._changed, shapes, self._shapes, strict=True):
             changed.update(dim for dim, size in enumerate(shape) if size != planned[dim])
         dims = [[d for d in own if shape[d] > 1] for own, shape in zip(self._changed, shapes, strict=True)]
+        if self._cut.is_fragment and self._count == _MOST_KEPT:  # Its own code then runs.
+            raise PlanError("Its sizes keep changing, and its code does not export with dynamic ones.")
+        self._count += 1
         if self._may_be_dynamic and any(dims):
             with contextlib.suppress(TraceError):
                 captured = capture(model, call, gradients=gradients, dynamic=dims)
