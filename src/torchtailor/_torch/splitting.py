@@ -105,9 +105,12 @@ class MovesWithOriginal(nn.Module):
 
 
 def inductor(graph_module: fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+    """Compile without torch's check of custom ops on the first call, which fails under an interceptor."""
+    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph_module, inputs)
+    unchecked = config.patch(check_custom_op_aliasing=False)
+    return unchecked(unchecked(compile_fx)(graph_module, inputs))
 
 
 def copy_of(graph_module: fx.GraphModule) -> fx.GraphModule:
