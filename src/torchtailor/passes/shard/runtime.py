@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -237,6 +238,7 @@ class _RankRuntime:
                 f"Module {prepared.exported.hooked[0]!r} has a forward hook. A sharded model repeats what "
                 "the hook computes, but does not call it."
             )
+        gc.collect()  # what planning copied of the inputs must not count against this call
         return self._prepared.add(prepared)
 
     def _for_one_call(self, request: _Request, step: Step) -> Prepared:
