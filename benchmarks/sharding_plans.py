@@ -21,6 +21,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import torchtailor as tt
 from torchtailor.hardware.devices import resolve_device
 from torchtailor.hardware.links import usual_network
+from torchtailor.hardware.local import typical_cpu
+from torchtailor.profiling.calibrate import calibrate
 from torchtailor.profiling.calibrate_links import measure_network
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -66,10 +68,17 @@ def step_seconds(runners):
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def compare(batch, length):
-    mesh, cpu = init_device_mesh("cpu", (2,)), torch.device("cpu")
+@functools.cache
+def this_machine():
+    """Both ranks measure at once, as they will run."""
+    cpu = torch.device("cpu")
     link = measure_network(cpu, usual_network(resolve_device(None, cpu))).within
-    links = {"within": (link.latency, link.bandwidth)}
+    device = tt.Device("cpu", like=calibrate(cpu)[0].applied_to(typical_cpu(1)))
+    return from_first(lambda: {"links": {"within": (link.latency, link.bandwidth)}, "device": device})
+
+
+def compare(batch, length):
+    mesh, step = init_device_mesh("cpu", (2,)), STEP | this_machine()
     model = hf_model("AutoModelForCausalLM", "llama", vocab_size=2048, use_cache=False, **SIZES)
     ids = torch.randint(2048, (batch, length))
     whole, own = ({"input_ids": x, "labels": x} for x in (ids, ids.chunk(2)[dist.get_rank()].clone()))
@@ -79,12 +88,12 @@ def compare(batch, length):
         "tp": (megatron(copy.deepcopy(model), mesh), whole),
     }
     predicted = {
-        name: tt.estimate(model, (), kwargs, parallel=f"{name}=2", links=links, **STEP)
+        name: tt.estimate(model, (), kwargs, parallel=f"{name}=2", **step)
         for name, (_, kwargs) in runners.items()
     }
     budgets = {name: profile.memory.peak for name, profile in predicted.items()}
     for name, budget in budgets.items():
-        options = {"mesh": (2,), "budget": budget, "loss_only": True, "links": links, **STEP}
+        options = {"mesh": (2,), "budget": budget, "loss_only": True, **step}
         plan = from_first(functools.partial(tt.shard, model, (), whole, **options))
         runners[f"searched, {name}'s budget"] = sharded, _ = plan.apply(model, mesh), whole
         predicted[f"searched, {name}'s budget"] = plan.after
@@ -92,7 +101,7 @@ def compare(batch, length):
     real = step_seconds(runners)
     if dist.get_rank():
         return
-    print(f"\nLlama, {batch} x {length} tokens; links of {link.latency:.2g} s, {link.bandwidth:.2g} B/s")
+    print(f"\nLlama, {batch} x {length} tokens")
     print(f"{'':26}{'peak, MiB':>10}{'predicted ms':>14}{'real ms':>9}{'over the fastest that fits':>28}")
     for name, profile in predicted.items():
         budget = next((budgets[each] for each in budgets if f" {each}'s" in name), 0)

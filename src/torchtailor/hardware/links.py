@@ -26,6 +26,8 @@ _ETHERNET = Link(2.5e-4, 1e9)
 # NCCL pipelines a message in slices. Filling that pipeline costs the geometric mean of the fixed and the
 # streaming time, times this.
 _FILLING = 1.5
+# In a training step, in units of an op's overhead; from benchmarks/sharding_plans.py.
+_PYTHON_PER_WEIGHT = {"tp": 200, "fsdp": 100, "free-form": 90}
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,10 @@ def collective_seconds(kind: CollectiveKind, nbytes: int, ranks: int, link: Link
     nodes = math.ceil(ranks / local)
     hops, crossings = float(local - 1), float(nodes - 1)
     inside, outside = nbytes * (local - 1) / local, nbytes / local * (ranks - 1) / ranks
-    if kind == "all-reduce":  # up and down a tree of nodes
+    # Gathering and scattering send half as much, but fill and copy buffers that take as long again.
+    if kind == "all-reduce" or (
+        link.is_loopback and kind != "broadcast" and nodes == 1
+    ):  # up and down a tree of nodes
         hops, crossings = 2 * hops, 2 * math.ceil(math.log2(nodes))
         inside, outside = 2 * inside / link.switch_gain, 2 * nbytes / local * (nodes - 1) / nodes
     elif kind == "all-to-all":  # nothing is passed on, and no two ranks send the same
@@ -100,14 +105,25 @@ def share_taken(device: Specification, link: Link) -> float:
     """
     if device.backend == "cuda":
         return fabric_of(device).channels / device.multiprocessors
-    return float(not link.node_ranks)
+    return float(link.is_loopback and not link.node_ranks)
+
+
+def python_seconds(device: Specification, engine: str, *, train: bool) -> float:
+    """Return what an engine's own Python adds for each use of a sharded weight. A GPU's host runs ahead."""
+    return (
+        (device.backend == "cpu") * _PYTHON_PER_WEIGHT[engine] * (1 if train else 1 / 3) * device.op_overhead
+    )
 
 
 def network_of(device: Specification, given: Mapping[str, Any] | None = None) -> Network:
     """What the user gives comes first, then what `calibrate` measured, then what is usual for the device."""
-    network = _stored().get(_hardware(device)) or usual_network(device)
-    if given is None:
-        return network
+    network = _with_given(
+        _stored().get(_hardware(device)) or usual_network(device), {} if given is None else given
+    )
+    return replace(network, within=replace(network.within, is_loopback=device.backend == "cpu"))
+
+
+def _with_given(network: Network, given: Mapping[str, Any]) -> Network:
     if not isinstance(given, Mapping):
         raise InputError(f'links must be a dict like {{"between": (5e-6, 25e9)}}, not {given!r:.80}.')
     readers = {"within": _given_link, "between": _given_link, "node_size": _given_size}

@@ -15,7 +15,8 @@ from torchtailor.records.shard import Link
 
 _SMALL = 1 << 10
 _LARGE = {"cpu": 1 << 24, "cuda": 1 << 28}
-_REPEATS = 9
+_REPEATS = 21
+_BUSY = 512
 
 
 def measure_network(place: torch.device, usual: Network) -> Network:
@@ -45,10 +46,12 @@ def _link(members: list[list[int]], place: torch.device) -> Link:
 
 def _seconds(nbytes: int, group: Any, place: torch.device) -> float:
     """Of one all-reduce, on the slowest rank."""
-    buffer = torch.zeros(nbytes // 4, device=place)
-    calls = 20 if nbytes == _SMALL else 1
-    times = []
+    buffer, work = torch.zeros(nbytes // 4, device=place), torch.ones(_BUSY, _BUSY, device=place)
+    is_cpu, times = place.type == "cpu", []
+    calls = 20 if nbytes == _SMALL and not is_cpu else 1
     for _ in range(_REPEATS):
+        if is_cpu:  # in a step, gloo's threads have gone to sleep meanwhile
+            work @ work
         start = time.perf_counter()
         for _ in range(calls):
             dist.all_reduce(buffer, group=group)

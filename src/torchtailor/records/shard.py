@@ -27,6 +27,8 @@ class Link:
     network_latency: float = 0.0
     network_bandwidth: float = 0.0
     """Bytes per second that a rank sends to other nodes."""
+    is_loopback: bool = False
+    """The ranks' own cores copy the data, as under gloo within a machine."""
 
 
 @dataclass(frozen=True, slots=True)

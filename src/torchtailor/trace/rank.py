@@ -5,12 +5,13 @@ import functools
 import warnings
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtailor._torch import checks, distributed
 from torchtailor.errors import InputError
-from torchtailor.hardware.links import network_of
+from torchtailor.hardware.links import network_of, python_seconds
 from torchtailor.trace.collectives import Collectives
 from torchtailor.trace.reading import Reader
 from torchtailor.trace.recorder import Recorder
@@ -53,10 +54,21 @@ class Rank(Alone):
         self.defers_gradients = self.has_ddp or world.defers_gradients
         self.has_hooks = self.has_ddp or bool(holders)
         self._has_streams = bool(holders) and recorder.device.backend == "cuda"
+        self._charge_python(recorder, "fsdp" if holders else "tp")
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm):  # its kernels are CUDA's alone
                 vars(module)["forward"] = functools.partial(nn.BatchNorm1d.forward, module)
                 reader.assume("SyncBatchNorm is costed as batch norm, without its collectives.")
+
+    def _charge_python(self, recorder: Recorder, engine: str) -> None:
+        def charge(count: int, *_: object) -> None:
+            recorder.spend_in_python(
+                count * python_seconds(recorder.device, engine, train=torch.is_grad_enabled())
+            )
+
+        for module in self._model.modules() if recorder.device.backend == "cpu" else ():
+            if count := sum(hasattr(weight, "placements") for weight in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(functools.partial(charge, count))
 
     @property
     def communicators(self) -> int:

@@ -199,6 +199,10 @@ class Recorder:
         phase = self.phase if node is None else "backward"
         self.ops.append(TracedOp(facts, self.attribution.locate(node)[0], phase, len(self.ledger.events)))
 
+    def spend_in_python(self, seconds: float) -> None:
+        if seconds:
+            self.wait("python", 0, self.streams.now + seconds, "launch")
+
     def blocks_of(self, tensors: Iterable[Tensor], kind: Kind = "inputs") -> list[Block]:
         """Those that the ledger has not met are older than the step, and of this kind."""
         with unintercepted():

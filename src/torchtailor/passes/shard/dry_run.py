@@ -18,7 +18,7 @@ from torchtailor._torch.sharding import hollow_out
 from torchtailor.errors import PlanError
 from torchtailor.graph.costs.program import recorder
 from torchtailor.graph.quantized import with_handles
-from torchtailor.hardware.links import Network
+from torchtailor.hardware.links import Network, python_seconds
 from torchtailor.passes.budget import required_bytes
 from torchtailor.passes.shard.agreement import dry_run_agreement
 from torchtailor.passes.shard.capture import PRODUCTS, name_of
@@ -144,6 +144,9 @@ class RankStep:
 
         def forward(module: nn.Module, _: Any, args: Any, kwargs: Any) -> Any:
             comm.sent.clear()
+            recorder().spend_in_python(
+                len(shapes) * python_seconds(step.device, "free-form", train=step.train)
+            )
             dry_run_agreement(comm)
             code = program.traced(module, recorder().attribution)
 
