@@ -169,6 +169,9 @@ def test_apply_uses_torchs_engines_and_warns_of_a_larger_call(parallel, kind):
         sharded = plan.apply(model)
         assert isinstance(sharded, kind) and type(model) is Gpt
         assert not any(isinstance(weight, DTensor) for weight in model.parameters())
+        own, step = {"ids": inputs["ids"][: plan.micro_batch].clone()}, {"train": True, "optimizer": "adamw"}
+        expected = tt.estimate(model, (), own, parallel=parallel, **step).memory.buffers
+        assert tt.estimate(sharded, (), own, **step).memory.buffers == expected
         with pytest.warns(UserWarning, match="its own share"):
             sharded(**inputs)
     with fake_world(2), pytest.raises(tt.PlanError, match="Start 4 processes"):

@@ -256,6 +256,13 @@ def restart_fsdp(model: nn.Module) -> None:
             group._to_sharded()
 
 
+def refresh_fsdp(model: nn.Module) -> None:
+    """Point FSDP2 at the tensors that its weights have now, as its first call would."""
+    for state in _fsdp_states(model):
+        for weight in (weight for group in state._fsdp_param_groups for weight in group.fsdp_params):
+            weight.reset_sharded_param()
+
+
 def fsdp_layout(model: nn.Module) -> dict[str, int]:
     """Return the degrees of data parallelism with which FSDP2 holds a model's first block."""
     groups = [group for state in _fsdp_states(model) for group in state._fsdp_param_groups]

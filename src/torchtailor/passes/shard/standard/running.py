@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from torchtailor._torch.distributed import forget_fsdp, hook_ddp
+from torchtailor._torch.distributed import forget_fsdp, hook_ddp, refresh_fsdp
 from torchtailor.hardware.devices import resolve_device
 from torchtailor.passes.shard.agreement import together
 from torchtailor.passes.shard.collectives import GroupCollectives
@@ -87,6 +87,7 @@ def hand_over(
                     broadcast(sources[name], comm) if name in from_first else None,
                     pieces,
                 )
+        refresh_fsdp(sharded)
     if checkpoint is not None:
         dims = {name: pieces.dims_of(w) for name, w in sharded.named_parameters() if isinstance(w, DTensor)}
         together(lambda: load_checkpoint(sharded, checkpoint, dims, pieces), comm.groups)
