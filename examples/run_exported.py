@@ -37,7 +37,7 @@ class Exported:
         if len(given) < len(args) + len(kwargs) or given.keys() - program["arguments"].keys():
             raise TypeError(f"The model was exported for the arguments {list(program['arguments'])}.")
         for name, tree in program["arguments"].items():
-            if name in given or "constant" not in tree:
+            if name in given or tree.keys().isdisjoint(("constant", "other")):
                 take(tree, given[name], values)
         self.check(values)
         for part, run in zip(program["parts"], self.parts, strict=True):
@@ -95,6 +95,12 @@ def take(tree, value, values):
         raise ValueError(f"The model was exported with {content} passed twice.")
     if kind == "constant" and value != content:
         raise ValueError(f"The model was exported for {content!r}, not {value!r}.")
+    if (
+        kind == "other"
+        and " at 0x" not in content
+        and content not in (repr(value)[:80], type(value).__name__)
+    ):
+        raise ValueError(f"The model was exported for {content}, not {value!r}.")
     if kind in ("tuple", "list"):
         for branch, item in zip(content, value, strict=True):
             take(branch, item, values)

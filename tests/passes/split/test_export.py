@@ -213,3 +213,30 @@ def test_version_1_stays_readable():
     manifest = Manifest.FORMAT.load(Manifest, ROOT / "tests/fixtures/split-manifest-v1.json")
     assert [part.file for part in manifest.parts] == ["acc_0.onnx", "cpu_1.pt2", "acc_2.onnx"]
     assert manifest.sizes[manifest.inputs[0].shape[0]] == (1, 16)
+
+
+class TwoInputs(Function):
+    def forward(self, x, y):
+        return super().forward((x, y))
+
+
+def test_small_terms_that_guard_a_singularity_are_kept(tmp_path):
+    def guarded(pair):
+        x, y = pair
+        unit = x / (x.norm(dim=1, keepdim=True) + 1e-8)
+        return unit, (1e-10 + x.relu()).log(), (x.clamp(-1, 1) * (1 - 1e-6)).sub(1).reciprocal(), y * 1
+
+    model, args = TwoInputs(guarded), (torch.tensor([[0.0, 0.0], [1.0, -2.0]]), torch.ones(2))
+    plan = tt.split(model, args, backend="onnxruntime")
+    assert not plan.left_behind
+    plan.export(model, tmp_path)
+    for run in (plan.apply(model), Exported(tmp_path)):
+        assert_close(run(*args), model(*args))
+
+
+def test_an_argument_that_json_cannot_hold_is_checked_too(tmp_path):
+    model, x = TwoInputs(lambda pair: pair[0].clamp(max=pair[1])), torch.ones(2)
+    run = exported(model, (x, float("inf")), tmp_path, backend="cpu")
+    assert_close(run(x, float("inf")), x)
+    with pytest.raises(ValueError, match="exported for inf"):
+        run(x, 0.0)

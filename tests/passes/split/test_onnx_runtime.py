@@ -135,3 +135,8 @@ def test_a_dynamic_translation_that_is_wrong_is_not_used(sessions, monkeypatch):
     assert_close(split(x := torch.randn(3)), x.sin())
     with pytest.warns(SplitWarning, match="keep changing"):
         assert_close(split(x := torch.randn(4)), x.sin())
+
+
+def test_clamps_in_a_row_keep_their_order(onnx_runtime):
+    model, x = Function(lambda x: (x.clamp(-2, -1).relu(), x.clamp(-3, -1).clamp(1, 2))), torch.randn(4)
+    torch.testing.assert_close(tt.split(model, x, backend="onnxruntime").apply(model)(x), model(x))

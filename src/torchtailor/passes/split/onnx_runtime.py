@@ -33,6 +33,8 @@ _MOST_SESSIONS = 8
 _SHAPES_COMPARED = 2
 _CUDNN_OPS = frozenset({"Conv", "ConvTranspose", "LSTM", "GRU", "RNN"})
 _CUBLAS_OPS = frozenset({"MatMul", "Gemm", "Einsum", "Attention"})
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_HIDDEN = "Hidden"
 
 Dims = Sequence[Sequence[int]]
 """For each input, its dynamic dimensions."""
@@ -94,7 +96,34 @@ def to_onnx(part: nn.Module, inputs: Sequence[Tensor], dims: Dims = ()) -> Any:
     program = exported(OnCopies(part), inputs, dims)
     with _exporting():
         names = [f"input_{number}" for number in range(len(inputs))]
-        return torch.onnx.export(program, input_names=names, dynamo=True, verbose=False)
+        translated = torch.onnx.export(program, input_names=names, dynamo=True, optimize=False, verbose=False)
+        _optimize(translated)
+        return translated
+
+
+def _optimize(program: Any) -> None:
+    """Run the exporter's optimizer, which the nodes that it gets wrong pass under another name.
+
+    It takes `x + 1e-8` and `x * 0.999999` for `x`, and merges clamps whose ranges do not meet.
+    """
+    from onnxscript import optimizer
+
+    optimizer.inline(program.model)
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    for node in program.model.graph.all_nodes():
+        is_slight = node.op_type in _NEUTRAL and any(
+            _is_nearly(x, _NEUTRAL[node.op_type]) for x in node.inputs
+        )
+        if is_slight or node.op_type in ("Clip", "Min", "Max"):
+            node.op_type = _HIDDEN + node.op_type
+    program.optimize()
+    for node in program.model.graph.all_nodes():
+        node.op_type = node.op_type.removeprefix(_HIDDEN)
+
+
+def _is_nearly(value: Any, number: int) -> bool:
+    constant = value.const_value
+    return constant is not None and constant.size == 1 and 0 < abs(constant.numpy().item() - number) < 1e-4
 
 
 def is_large(program: Any) -> bool:
