@@ -29,3 +29,12 @@ def test_exports_the_factorys_weights(tmp_path):
     assert sorted(path.name for path in (tmp_path / "parts").iterdir()) == ["acc_0.pt2", "manifest.json"]
     refused = run_cli(*command, str(tmp_path / "net.py"))
     assert refused.code == 2 and "not a folder" in refused.err
+
+
+def test_a_module_that_is_named_like_an_op_can_be_unsupported(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from collections import OrderedDict\nfrom torch import nn\n"
+        "def build(): return nn.Sequential(OrderedDict(fc=nn.Linear(4, 4), norm=nn.LayerNorm(4)))"
+    )
+    result = run_cli("split", f"{tmp_path / 'net.py'}:build", "--input", "3x4", "--unsupported", "norm")
+    assert result.code == 0 and "aten.layer_norm (norm): it is excluded" in result.out

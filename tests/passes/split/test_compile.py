@@ -200,3 +200,10 @@ def test_autocast_is_left_to_pytorch():
 def test_bad_options(options, message):
     with pytest.raises(tt.TailorError, match=message):
         compiled(Net().eval(), **options)(torch.randn(3, 4))
+
+
+@torch.no_grad()
+def test_exclude_takes_a_module_that_is_named_like_an_op():
+    model, x, parts = Net().eval(), torch.randn(3, 4), []
+    assert_close(compiled(model, copying(parts), exclude=["norm"])(x), model(x))
+    assert len(parts) == 2 and not any(aten.batch_norm.default in part for part in parts)

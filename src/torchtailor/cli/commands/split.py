@@ -49,9 +49,10 @@ def split(
         with contextlib.suppress(NotImplementedError):  # An exported model has its mode built in.
             step.model.eval()
         limits = {"min_size": min_size, "max_parts": max_parts}
-        plan = step.run(
-            torchtailor.split, backend=backend, exclude=list(map(as_op, unsupported or ())), **limits
-        )
+        # A name like "norm" may be a module's as well as an op's.
+        names, modules = unsupported or [], dict(step.model.named_modules())
+        exclude = [*map(as_op, names), *filter(modules.__contains__, names)]
+        plan = step.run(torchtailor.split, backend=backend, exclude=exclude, **limits)
         if export is not None:
             plan.export(step.model, export)
             tell(f"Wrote the parts and their manifest to {export}.")

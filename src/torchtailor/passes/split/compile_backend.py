@@ -73,7 +73,8 @@ def _settings(given: dict[str, Any], mode: str | None) -> _Settings:
         )
     frozen, backend = bool(given.pop("frozen", False)), given.setdefault("backend", onnx_runtime.NAME)
     options = checked_options(**given)
-    exclude = tuple(as_op(each) if isinstance(each, str) else each for each in options.exclude)
+    # A name like "norm" may be a module's as well as an op's.
+    exclude = (*options.exclude, *(as_op(each) for each in options.exclude if isinstance(each, str)))
     for name in (*exclude, *(each for group in options.together for each in group)):
         if (
             isinstance(name, str)
