@@ -20,6 +20,10 @@ def is_hooked(module: nn.Module) -> bool:
     return any(_tables(module))
 
 
+def hook_keys(module: nn.Module) -> list[int]:
+    return [key for table in _tables(module) for key in table]
+
+
 def has_global_hooks() -> bool:
     """Whether someone other than torchtailor has hooks on all modules."""
     tables = (

@@ -67,6 +67,11 @@ class Describer:
         # With the values themselves, so that no id is used twice.
         self._known: dict[tuple[int, int, int], tuple[Hashable, Any, Any]] = {}
 
+    @property
+    def tensor_ids(self) -> list[int]:
+        """Of the tensors met so far, whose descriptions hold only their layouts."""
+        return list(self._tensors)
+
     def model(self, arguments: Iterable[Any] = (), forward: Forward | None = None) -> tuple[Any, ...]:
         """Describe the root and its submodules; see `describe`."""
         return tuple(map(self, arguments)), *(

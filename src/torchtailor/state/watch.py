@@ -13,9 +13,10 @@ _IMMUTABLE = (type(None), bool, int, float, str, torch.dtype, torch.device, Tens
 
 
 class ModelWatch:
-    """Follows what `describe` sees of a model, and its modes. Its weights are for the caller to compare.
+    """Follows what `describe` sees of a model, and which tensors its attributes hold.
 
-    If every attribute is still the same object, only those that can change inside need a description.
+    Its parameters, buffers and modes are for the caller to compare. If every attribute is still the same
+    object, only those that can change inside need a description.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -39,20 +40,28 @@ class ModelWatch:
         return {"_model": self._model, "_has_changed": not self.is_same(self._model), "_whole": None}
 
     def _start(self) -> None:
-        modules = list(self._model.modules())
-        own = (value for each in modules for name, value in vars(each).items() if name not in BOOKKEEPING)
-        self._classes: list[Any] = list(dict.fromkeys(map(type, modules)))
-        self._mutable = [*self._classes, *filter(_can_change, own)]
+        self._classes: list[Any] = list(dict.fromkeys(map(type, self._model.modules())))
+        self._mutable = [*self._classes, *filter(_can_change, _own(self._model))]
         self._held, self._contents = _attributes(self._model), self._inside()
         self._whole: Any = _whole(self._model)
 
     def _inside(self) -> list[Any]:
-        described = map(Describer(self._model), self._mutable)
-        return [*described, *(cls.forward for cls in self._classes)]
+        return [*_described(self._model, self._mutable), *(cls.forward for cls in self._classes)]
 
 
 def _whole(model: nn.Module) -> Any:
-    return describe(model), [each.training for each in model.modules()]
+    """A graph has the very tensors built in, so their equals, or a module's, will not do."""
+    return describe(model), list(map(id, model.modules())), _described(model, _own(model))[-1]
+
+
+def _described(model: nn.Module, values: list[Any]) -> list[Any]:
+    describer = Describer(model)
+    return [*map(describer, values), describer.tensor_ids]
+
+
+def _own(model: nn.Module) -> list[Any]:
+    held = (item for each in model.modules() for item in vars(each).items())
+    return [value for name, value in held if name not in BOOKKEEPING and not isinstance(value, Transparent)]
 
 
 def _attributes(model: nn.Module) -> list[Any]:
@@ -63,4 +72,4 @@ def _attributes(model: nn.Module) -> list[Any]:
 def _can_change(value: Any) -> bool:
     if type(value) is tuple:
         return any(map(_can_change, value))
-    return not isinstance(value, (*_IMMUTABLE, Transparent))
+    return not isinstance(value, _IMMUTABLE)

@@ -201,3 +201,20 @@ def test_a_piece_that_needs_a_graph_for_each_size_is_not_split_for_ever():
         for x in (torch.ones(size, 4) for size in range(4, 14)):
             assert_close(split(x), model(x))
     assert len(calls) == 8
+
+
+def test_a_model_that_differentiates_a_piece_gets_its_share():
+    class Forces(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.energy = nn.Linear(4, 1)
+
+        def forward(self, x):
+            x = (x if x.sum() > 0 else -x).detach().requires_grad_()
+            with torch.enable_grad():
+                return torch.autograd.grad(self.energy(x).sum() + x.square().sum(), x)
+
+    model, x = Forces().eval(), rows(3)
+    split = tt.split(model, x, backend="cpu").apply(model)
+    with pytest.warns(SplitWarning, match="Gradients are on"):
+        assert_close(split(x), model(x))

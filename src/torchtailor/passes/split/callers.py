@@ -80,7 +80,7 @@ class ExportedCaller:
         self.model, self._example = captured.model, without_values(captured.call)
         self._digest, self._gradients, self._ignores_mode = cut.graph, cut.gradients, False
         self._writes_inputs = cut.writes_inputs
-        self._is_stateful = bool(exported.assigned)
+        self.is_stateful = bool(exported.assigned)
         placeholders = set(captured.placeholders)
         everything = (*exported.constants, *exported.state, *exported.inputs)
         slots = (slot for slot in exported.state.values() if slot not in exported.assigned)
@@ -106,7 +106,7 @@ class ExportedCaller:
             raise other_mode(split)
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise PlanError("A split model has its dtypes built in: call it outside autocast.")
-        if self._is_stateful and not self._exported.matches(self.model, *self._example):
+        if self.is_stateful and not self._exported.matches(self.model, *self._example):
             raise PlanError("The model's forward pass has changed attributes that its graph depends on.")
         self._require_same_weights()
         serving, call = self.serving(split, args, kwargs)

@@ -116,6 +116,7 @@ class SplitPlan(Plan, SplitRecord):
                 module,
                 InPlace(
                     self.graph,
+                    module,
                     self._assemble(self._graphs(unhooked, given, needs_call=needs_call)[0], target),
                 ),
             )
