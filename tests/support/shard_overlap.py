@@ -17,6 +17,7 @@ from support.random_sharding import assert_same, problem_of
 from support.ranks import from_first
 from support.shard_cases import COLUMN_THEN_ROW, Between, device_mesh, planned
 from support.sharding import hand_written, whole
+from torchtailor.passes.shard.collectives import GroupCollectives
 
 
 class Classifier(nn.Module):
@@ -46,6 +47,14 @@ def cross_entropy_by_class(mesh):
             assert_same(problem, strategies, model, args, {}, rng)
     with pytest.raises(RuntimeError, match="out of bounds"):
         assert_same(problem, strategies, model, (args[0], torch.full_like(targets, 11)), {}, rng)
+
+
+def one_strided_element(mesh):
+    """A rank's piece of `scores[:, 0]`, in the gather that NCCL would run."""
+    comm, scores = GroupCollectives(device_mesh(mesh)), torch.arange(10.0).view(2, 5)
+    comm.only_exchanges = False
+    piece = scores[:, 0].chunk(2)[dist.get_rank()]
+    assert comm.all_gather(piece, 0, "scores").tolist() == [[0.0], [5.0]]
 
 
 class TwoHeads(nn.Module):
@@ -91,6 +100,21 @@ def _checkpointed(model, x):
     checkpoint(model, x, use_reentrant=False)[0].square().sum().backward()
 
 
+def _refusals(model, x):
+    """Neither a second derivative nor a pass through changed weights may give gradients."""
+    with pytest.raises(tt.PlanError, match="second derivatives"):
+        torch.autograd.grad(model(x)[0].sum(), model.twice.weight, create_graph=True)
+    model.zero_grad()
+    first, second = model(x)
+    second.sum().backward(retain_graph=True)
+    torch.optim.SGD([model.first.weight, model.second.weight], lr=0, foreach=True).step()
+    first.sum().backward()  # it needs no weight that the step changed
+    loss = model(x)[0].sum()
+    torch.optim.SGD(model.parameters(), lr=0, foreach=True).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def ways_to_take_gradients(mesh, style):
     model, x = TwoHeads(), torch.randn(512, 8)
     plan = planned(model, x, {}, mesh, pin={"*": ("S0" if style == "fsdp" else "R",) * len(mesh)}, train=True)
@@ -112,6 +136,7 @@ def ways_to_take_gradients(mesh, style):
                 gradients.append({name: whole(weight.grad) for name, weight in each.named_parameters()})
             torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-2, msg=lambda m, t=take: f"{t}: {m}")
             assert not torch._C._distributed_c10d._get_work_registry_size()
+        _refusals(sharded, x)
 
 
 def skipped_backward():
@@ -125,3 +150,17 @@ def skipped_backward():
         for each in (sharded, reference := copy.deepcopy(model)):
             each(x).sum().backward()
         torch.testing.assert_close(whole(sharded.up.weight.grad), reference.up.weight.grad)
+
+
+def other_outputs_on_each_rank():
+    """Their gradients would be summed with each other's. A loss that multiplies one by 0 is right."""
+    model, x, rank = TwoHeads(), torch.randn(2, 4, 8), dist.get_rank()
+    plan = planned(model, x[0], {}, (2,), pin={"*": "R"}, train=True, per_rank_batch=True)
+    sharded = plan.apply(model, device_mesh((2,)))
+    for used in ([0], [1]), ([1], [0, 1]):
+        outputs = sharded(x[rank])
+        with pytest.raises(tt.PlanError, match="different backward passes"):
+            sum(outputs[at].sum() for at in used[rank]).backward()
+    sum(out.sum() * (at == rank) for at, out in enumerate(sharded(x[rank]))).backward()
+    (sum(model(x[at])[at].sum() for at in range(2)) / 2).backward()
+    torch.testing.assert_close(*([whole(w.grad) for w in each.parameters()] for each in (sharded, model)))

@@ -51,6 +51,11 @@ def local_piece(parameter: Any) -> Tensor:
     return piece
 
 
+def mark_piece_changed(parameter: Any) -> None:
+    """Have backward refuse what it saved of a DTensor's piece, whose version a write leaves as it was."""
+    torch.autograd.graph.increment_version(parameter._local_tensor)
+
+
 class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, parameter: Any) -> Any:

@@ -43,6 +43,8 @@ def test_two_ranks():
         (cases.disagreements,),
         (cases.false_plans,),
         (overlap.skipped_backward,),
+        (overlap.other_outputs_on_each_rank,),
+        (overlap.one_strided_element, LINE),
         (overlap.cross_entropy_by_class, LINE),
         (overlap.ways_to_take_gradients, LINE, "data"),
         (overlap.ways_to_take_gradients, LINE, "fsdp"),

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtailor._torch.autograd import is_needed, is_written_in_python, running_node
 from torchtailor.errors import PlanError, TailorError
 from torchtailor.passes.shard.collectives import Collectives, GhostCollectives
 
@@ -83,16 +85,37 @@ def agree_on_call(
 
 
 def agree_before_backward(comm: Collectives, *outputs: Tensor) -> None:
-    """Have a backward pass from these outputs raise, unless all ranks are starting one."""
+    """Have a backward pass from these outputs raise, unless all ranks start one from the same outputs."""
+    ends = [output for output in outputs if output.grad_fn is not None]
+    # A strong reference would keep an unused output's activations. Only nodes written in Python have weak
+    # ones, as those of all outputs are when ranks take losses of their own.
+    nodes = [weakref.ref(end.grad_fn) for end in ends if is_written_in_python(end.grad_fn)]
 
     def check(_: object) -> None:
         if isinstance(comm, GhostCollectives):
             dry_run_agreement(comm)
         else:
-            _exchange(comm, torch.full((_FIELDS,), _IN_BACKWARD, dtype=torch.float64, device=comm.device))
+            _agree_on_backward(comm, [_is_reached(node()) for node in nodes])
+        if torch.is_grad_enabled():
+            raise PlanError("A sharded model has no second derivatives, so it cannot take create_graph=True.")
 
-    if ends := [output for output in outputs if output.grad_fn is not None]:
+    if ends:
         torch.autograd.graph.register_multi_grad_hook(ends, check, mode="any")
+
+
+def _is_reached(node: Any) -> bool:
+    return node is not None and (node is running_node() or is_needed(node))
+
+
+def _agree_on_backward(comm: Collectives, reached: list[bool]) -> None:
+    fields = _IN_BACKWARD, _digest(repr((reached, torch.is_grad_enabled()))), *[0] * (_FIELDS - 2)
+    rows = _exchange(comm, torch.tensor(fields, dtype=torch.float64, device=comm.device))
+    for rank, row in enumerate(rows):
+        if row != rows[0]:
+            raise PlanError(
+                f"Ranks 0 and {rank} began different backward passes. All ranks' losses must use the same "
+                "outputs of the sharded model: to leave one out on a rank, multiply it by 0."
+            )
 
 
 def dry_run_agreement(comm: GhostCollectives) -> None:

@@ -35,7 +35,10 @@ class Collectives(ABC):
         # Backends lack some dtypes: NCCL has no complex one, and a sum needs none.
         wire = torch.uint8 if run in ("all-gather", "all-to-all") else dtype.to_real()
         rows = rows.expand(ranks, length) if run == "all-to-all" else rows
-        sent = rows.contiguous().view(-1).view(wire).detach()
+        sent = rows.contiguous().view(-1)
+        if sent.stride(0) != 1:  # one element is contiguous at any stride, but has no view as bytes
+            sent = sent.clone(memory_format=torch.contiguous_format)
+        sent = sent.view(wire).detach()
         received = start_collective(run, sent, ranks, self._names[mesh_dim])
 
         def wait() -> Tensor:

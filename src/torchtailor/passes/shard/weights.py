@@ -1,12 +1,15 @@
 """Giving each rank its pieces of the weights, as DTensors under the model's own names."""
 
+import functools
 from collections.abc import Collection, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchtailor._torch.sharding import mark_piece_changed
 from torchtailor.graph.state import model_tensors
 from torchtailor.passes.shard.collectives import GroupCollectives
 from torchtailor.passes.shard.copies import with_tensors
@@ -16,6 +19,7 @@ from torchtailor.state.replicas import Model
 
 Offer = dict[str, tuple[Shape, torch.dtype]]
 """The tensors whose values a rank could send."""
+_OURS = "_torchtailor_sharded"
 
 
 def placements_of(dims: Dims) -> tuple[Placement, ...]:
@@ -60,10 +64,25 @@ def distributed(
         parameter = nn.Parameter(spread, tensor.requires_grad)
         for attribute, value in vars(tensor).items():  # marks such as "no weight decay"
             vars(parameter).setdefault(attribute, value)
+        setattr(parameter, _OURS, True)
         return parameter
 
+    _watch_optimizers()
     with torch.inference_mode(False), torch.no_grad():
         return with_tensors(model, replace)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A step between forward and backward must raise, as on one device, and not falsify the gradients."""
+
+    def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                if isinstance(weight, DTensor) and hasattr(weight, _OURS) and weight.grad is not None:
+                    mark_piece_changed(weight)
+
+    register_optimizer_step_post_hook(note_step)
 
 
 def whole_copy(tensor: Tensor) -> Tensor:
