@@ -263,7 +263,8 @@ def test_costs_by_module_are_those_of_a_ranks_pieces():
 
 
 def test_recomputed_blocks_are_counted_in_their_modules():
-    model = nn.Sequential(nn.Sequential(*(Between(nn.GELU()) for _ in range(4))), Total())
+    """The softmax mixes the rows, so that no loop over them takes the place of recomputation."""
+    model = nn.Sequential(nn.Sequential(*(Between(nn.Softmax(0)) for _ in range(4))), Total())
     plan = tt.fit(model, torch.ones(4096, 8), mesh=(2,), budget="min", train=True)
     blocks = [plan.after.modules[f"0.{index}"] for index in range(4)]
     assert "0.1" in plan.schedule.recomputed
