@@ -71,3 +71,12 @@ def test_calibrate_under_torchrun_measures_the_links():
     assert "within a node" in torchrun("-m", "torchtailor", "calibrate")
     assert network_of(CPU).within != usual_network(CPU).within
     assert network_of(CPU).between == usual_network(CPU).between
+
+
+def test_only_on_a_cpus_loopback_does_a_gather_cost_an_all_reduce():
+    def share(device, ranks):
+        link = network_of(device, {"within": (0.0, 1e9), "between": (0.0, 1e12)}).among(range(ranks))
+        gather, reduce = (collective_seconds(k, 10**9, ranks, link) for k in ("all-gather", "all-reduce"))
+        return gather / reduce
+
+    assert [share(CPU, 2), share(H100, 2), share(CPU, 16)] == pytest.approx([1, 0.5, 0.5])

@@ -21,7 +21,7 @@ _FORMAT = Format("links")
 _NODE_SIZE = 8
 _OF_THE_NETWORK = 0.9  # what is left of a card's rate after the packets' headers
 _NETWORK_LATENCY = 6e-6
-_LOOPBACK = Link(1.5e-4, 1.5e9)
+_LOOPBACK = Link(1.5e-4, 1.5e9, is_loopback=True)
 _ETHERNET = Link(2.5e-4, 1e9)
 # NCCL pipelines a message in slices. Filling that pipeline costs the geometric mean of the fixed and the
 # streaming time, times this.
