@@ -12,7 +12,7 @@ from torchtailor._torch.sharding import local_piece, unwatched
 from torchtailor.passes.shard.buckets import Gradient, outlets
 from torchtailor.passes.shard.collectives import Collectives
 from torchtailor.passes.shard.layout import Layout, local_shape
-from torchtailor.passes.shard.prefetch import Gather, Prefetcher, Site
+from torchtailor.passes.shard.prefetch import GatheredWeight, Prefetcher, WeightSlot
 from torchtailor.passes.shard.problem import Assignment, Problem
 from torchtailor.passes.shard.redistribute import Redistribute, kept
 from torchtailor.passes.shard.transfer import Hop
@@ -32,9 +32,9 @@ class Overlap:
         self.weights: dict[Node, int] = {}
         self._outlets: dict[tuple[Node, Layout], int] = {}
         self._buckets: list[list[Gradient]] = []
-        self._groups: list[list[Gather]] = []
-        self._uses: list[Site] = []
-        self._members: dict[Hashable, Site] = {}
+        self._groups: list[list[GatheredWeight]] = []
+        self._uses: list[WeightSlot] = []
+        self._members: dict[Hashable, WeightSlot] = {}
         self._block: Hashable = None
         self._in_bucket = self._in_group = 0
 
@@ -58,9 +58,9 @@ class Overlap:
             self._groups.append([])
             self._members, self._block, self._in_group = {}, block, 0
         if (key := (weight, layout, conversion.cast)) not in self._members:
-            self._members[key] = Site(len(self._groups) - 1, len(self._groups[-1]))
+            self._members[key] = WeightSlot(len(self._groups) - 1, len(self._groups[-1]))
             hops = self._sized(conversion.forward, weight, layout)
-            self._groups[-1].append(Gather(self._number(weight), hops, conversion.cast))
+            self._groups[-1].append(GatheredWeight(self._number(weight), hops, conversion.cast))
             self._in_group += self._problem.nbytes(weight, layout)
         self._uses.append(site := self._members[key])
         is_trained = weight in self._problem.source.needs_grad
@@ -102,7 +102,7 @@ class Overlap:
 class Prefetched(NamedTuple):
     """Gathers a weight as a `Redistribute` would, but from the call's prefetcher."""
 
-    site: Site
+    site: WeightSlot
     weight: int
     outlet: int | None
 

@@ -12,14 +12,14 @@ from torchtailor._torch.sharding import unwatched
 from torchtailor.passes.shard.transfer import Hop, Transfer
 
 
-class Gather(NamedTuple):
+class GatheredWeight(NamedTuple):
     weight: int
     hops: tuple[Hop, ...]
     cast: torch.dtype | None
 
 
-class Site(NamedTuple):
-    """One use of a gathered weight."""
+class WeightSlot(NamedTuple):
+    """Where a gathered weight is among the groups that are prefetched."""
 
     group: int
     member: int
@@ -29,7 +29,7 @@ class Prefetcher:
     """The gathered weights of one call, in its forward and its backward pass. It holds two groups at most."""
 
     def __init__(
-        self, groups: Sequence[Sequence[Gather]], uses: Sequence[Site], pieces: Sequence[Tensor]
+        self, groups: Sequence[Sequence[GatheredWeight]], uses: Sequence[WeightSlot], pieces: Sequence[Tensor]
     ) -> None:
         """`uses` are those of forward, in order."""
         self._groups, self._uses, self.pieces = groups, uses, [piece.detach() for piece in pieces]
@@ -37,10 +37,10 @@ class Prefetcher:
         self._position = 0
         self._saved: set[int] = set()
         """The groups that backward will need."""
-        self._present: dict[Site, Tensor] = {}
+        self._present: dict[WeightSlot, Tensor] = {}
         self._coming: tuple[int, Transfer] | None = None
 
-    def whole(self, site: Site) -> Tensor:
+    def whole(self, site: WeightSlot) -> Tensor:
         """Return a weight as it is used. Once forward has had them all, the groups come in reverse."""
         is_forward = self._position < len(self._uses)
         with unwatched(), torch.no_grad():  # a checkpoint's block must not own its successor's collectives
@@ -57,7 +57,7 @@ class Prefetcher:
             self._position += 1
         return whole
 
-    def note_saved(self, site: Site) -> None:
+    def note_saved(self, site: WeightSlot) -> None:
         self._saved.add(site.group)
 
     def _turn_to(self, group: int, *, is_forward: bool) -> None:
@@ -65,7 +65,7 @@ class Prefetcher:
         if self._coming and self._coming[0] != group:
             self._drop()
         transfer, self._coming = self._coming[1] if self._coming else self._start(group), None
-        self._present = {Site(group, member): whole for member, whole in enumerate(transfer.results())}
+        self._present = {WeightSlot(group, member): whole for member, whole in enumerate(transfer.results())}
         later = (
             range(group + 1, len(self._groups)) if is_forward else sorted(self._saved & {*range(group)})[::-1]
         )

@@ -32,7 +32,7 @@ from torchtailor.state.structure import flatten
 UNDO = "_torchtailor_undo"
 
 
-class Pieces(GroupCollectives):
+class WeightMesh(GroupCollectives):
     """A mesh as weights are cut on it: by tensor parallelism first, and then by FSDP."""
 
     def __init__(self, device_mesh: DeviceMesh) -> None:
@@ -61,7 +61,7 @@ def hand_over(
     inplace: bool,
 ) -> nn.Module:
     """Shard a copy that is on `meta`, and then fill it, one weight at a time."""
-    comm, pieces, step = GroupCollectives(mesh), Pieces(mesh), plan.after.step
+    comm, pieces, step = GroupCollectives(mesh), WeightMesh(mesh), plan.after.step
     sources, quantised = dict(model.named_parameters()), whole_tensors(model)
 
     def emptied(kind: str, name: str, tensor: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def hand_over(
     return _finished(plan, sharded, mesh, inplace)
 
 
-def _fill(weight: Any, source: Tensor, whole: Tensor | None, pieces: Pieces) -> None:
+def _fill(weight: Any, source: Tensor, whole: Tensor | None, pieces: WeightMesh) -> None:
     """Swap in a real tensor, so that ties and FSDP's own references stay."""
     real = nn.Parameter(torch.empty_like(weight, device=pieces.device), weight.requires_grad)
     if whole is not None:
